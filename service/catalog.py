@@ -1,8 +1,8 @@
-"""The models that a server offers, and what the scheduler is told of them at the start."""
+"""The models that a server offers, and what the scheduler is told of them."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from engines.plan import Plan
@@ -11,6 +11,8 @@ from service.admission.terms import Beliefs, ModelTerms, Replica, SoloCost
 from service.config import ModelConfig
 from service.lanes.messages import StageTimes
 from service.placement import Placement
+from service.reports.profile_file import Profile
+from service.telemetry.board import Board
 
 log = logging.getLogger("abreast")
 
@@ -76,11 +78,29 @@ def beliefs_from_warm_up(
         measured = times[replica]
         solo[replica] = SoloCost(
             run_s=measured.run_s,
-            # Caches serve part of a graph's bytes, so the quotient can pass what the memory is able to move.
-            demand_gbps=min(peak_gbps, plan.traffic_bytes / measured.run_s / 1e9),
+            demand_gbps=_estimated_demand_gbps(plan, measured.run_s, peak_gbps),
             prepare_s=measured.prepare_s,
             megapixels=measured.megapixels or SoloCost.megapixels,
             finish_s=measured.finish_s,
             host_bytes=host_bytes(plan, measured.megapixels),
         )
     return Beliefs(solo, peak_gbps)
+
+
+def beliefs_from_profile(profile: Profile, placements: Sequence[Placement], board: Board) -> Beliefs:
+    """What the profile measured stands. What it only assumed follows the board, which may be better known by now."""
+    beliefs, board = profile.beliefs(), board.filled_from(profile.board)
+    if profile.peak.source != "assumed" or board.peak_gbps == profile.board.peak_gbps:
+        return beliefs
+    solo, peak_gbps = dict(beliefs.solo), board.assumed_peak_gbps()
+    estimated = {entry.replica for entry in profile.replicas if entry.demand_source == "estimate"}
+    for placement in placements:
+        if (replica := Replica(placement.name, str(placement.device))) in estimated:
+            demand_gbps = _estimated_demand_gbps(placement.artifact.plan, solo[replica].run_s, peak_gbps)
+            solo[replica] = replace(solo[replica], demand_gbps=demand_gbps)
+    return replace(beliefs, solo=solo, peak_gbps=peak_gbps)
+
+
+def _estimated_demand_gbps(plan: Plan, run_s: float, peak_gbps: float) -> float:
+    # Caches serve part of a graph's bytes, so the quotient can pass what the memory is able to move.
+    return min(peak_gbps, plan.traffic_bytes / run_s / 1e9)

@@ -12,18 +12,18 @@ from contextlib import ExitStack
 from engines.vision import kernels
 from service.admission.scheduler import Scheduler
 from service.admission.terms import Beliefs, Replica, Settings, deadline_of
-from service.catalog import ServedModel, beliefs_from_warm_up, warn_if_unmeetable
+from service.catalog import ServedModel, beliefs_from_profile, beliefs_from_warm_up, warn_if_unmeetable
 from service.config import Config
 from service.home import abreast_home
 from service.labels import labels_for
 from service.lanes.dispatcher import Dispatcher
 from service.lanes.lane import Lane
-from service.lanes.messages import LaneSpec, ModelSpec
+from service.lanes.messages import LaneSpec, ModelSpec, StageTimes
 from service.lanes.tickets import Ticket
 from service.mistakes import suggest
 from service.placement import Placement, place
 from service.problems import Problem
-from service.reports.profile_file import FoundProfile, find_profile
+from service.reports.profile_file import FoundProfile, PeakSource, find_profile
 from service.telemetry.board import read_board
 from service.telemetry.memory_load import MemoryLoad, Reading
 
@@ -52,6 +52,8 @@ class Runtime:
         self.bandwidth = Reading(None, "none", "The counter has not been read yet.")
         self.listeners: list[Callable[[Ticket], None]] = []  # hear of each request to a known model, as it ends
         self._placements: list[Placement] = []
+        self._warm_up: dict[Replica, StageTimes] = {}
+        self._in_use = self.profile  # what admission goes by; it may have gone stale since
         self._background: list[asyncio.Task[None]] = []
         self._closing = ExitStack()
 
@@ -62,17 +64,15 @@ class Runtime:
         labels = {each.name: labels_for(each.name, each.artifact.plan, each.config.labels) for each in placements}
         workers = await self._start_lanes(placements)
         # One lane at a time, so that each is timed alone.
-        times = {
+        self._warm_up = {
             Replica(name, device): stages
             for device, lane in self.lanes.items()
             for name, stages in (await lane.measure()).items()
         }
+        await self._read_board()  # the counters may have arrived during a build of minutes
         self._find_profile()
-        if self.profile.profile is not None:
-            log.info("Admission goes by the profile of %s", f"{self.profile.profile.created:%Y-%m-%d}")
-            self.beliefs = self.profile.profile.beliefs()
-        else:
-            self.beliefs = beliefs_from_warm_up(placements, times, self.board.assumed_peak_gbps())
+        self._use_profile()
+        self.beliefs = self._form_beliefs()
         for name, config in self.config.models.items():
             solo_s = max(cost.run_s for replica, cost in self.beliefs.solo.items() if replica.model == name)
             replicas = tuple(each for each in placements if each.name == name)
@@ -87,6 +87,10 @@ class Runtime:
         chores = [self._follow_bandwidth(), self._follow_board(), *(lane.supervise() for lane in self.lanes.values())]
         self._background = [asyncio.create_task(chore) for chore in chores]
         self.started, self.started_at = True, time.monotonic()
+
+    @property
+    def peak_source(self) -> PeakSource:
+        return self._in_use.peak_source
 
     async def watch(self) -> None:
         """Never returns. Raises what a background task raised, since the server must not go on without one."""
@@ -149,6 +153,20 @@ class Runtime:
             log.warning("%s", found.stale_reason)
         self.profile = found
 
+    def _use_profile(self) -> None:
+        profile = self.profile.profile
+        if profile is not None and profile != self._in_use.profile:
+            log.info("Admission goes by the profile of %s", f"{profile.created:%Y-%m-%d}")
+        self._in_use = self.profile
+
+    def _form_beliefs(self) -> Beliefs:
+        if self._in_use.profile is not None:
+            return beliefs_from_profile(self._in_use.profile, self._placements, self.board)
+        return beliefs_from_warm_up(self._placements, self._warm_up, self.board.assumed_peak_gbps())
+
+    async def _read_board(self) -> None:
+        self.board = (await asyncio.to_thread(read_board)).filled_from(self.board)
+
     async def _follow_bandwidth(self) -> None:
         memory_load = self._closing.enter_context(MemoryLoad(self.board))
         while True:
@@ -157,13 +175,31 @@ class Runtime:
             await asyncio.sleep(_BANDWIDTH_INTERVAL_S)
 
     async def _follow_board(self) -> None:
-        """A change of power mode or clocks makes the profile stale. Live timings then correct its figures."""
+        """The power mode and the clocks can change, and in a container they are unknown until the counters arrive."""
         while True:
             await asyncio.sleep(_BOARD_INTERVAL_S)
-            before, self.board = self.board, await asyncio.to_thread(read_board)
-            had_profile = self.profile.profile is not None
-            if had_profile and before.settings() != self.board.settings():
+            before = self.board
+            await self._read_board()
+            if before.settings() != self.board.settings():
                 await asyncio.to_thread(self._find_profile)
+                # A profile that a change has made stale stays, and live timings correct it. One that turns out
+                # never to have fitted this board goes, as it would have at the start.
+                if self.profile.profile is not None or not self.board.changes_since(before):
+                    self._use_profile()
+            self._revise_beliefs()
+
+    def _revise_beliefs(self) -> None:
+        before, self.beliefs = self.beliefs, self._form_beliefs()
+        if self.beliefs != before:
+            self.scheduler.revise(self.beliefs)
+        if self.beliefs.peak_gbps != before.peak_gbps:
+            log.info(
+                "The board's settings have changed or become known. The sustainable DRAM bandwidth is now %.1f GB/s "
+                "(%s), not %.1f.",
+                self.beliefs.peak_gbps,
+                self.peak_source,
+                before.peak_gbps,
+            )
 
 
 def _place_in_background(config: Config) -> "asyncio.Future[list[Placement]]":

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from service.admission.corrections import SOLO
 from service.admission.costs import Cost, Memo, Mix
 from service.admission.priors import SlowdownPriors
 from service.admission.rates import Decaying
 from service.admission.terms import Beliefs, MixState, ModelTerms, Replica, ReplicaState, Settings
+from service.admission.tracker import EXPIRY_S
 
 _READING_LIFE_S = 3.0
 _READING_GAIN = 0.5
@@ -62,6 +64,17 @@ class Contention:
         self._unexplained_gbps += gain * (total_gbps - own_gbps - self._unexplained_gbps)
         self._set_outside(max(0.0, self._unexplained_gbps), now)
 
+    def revise(self, beliefs: Beliefs, now: float) -> None:
+        """The machine is the same and only better known, so whatever live timings have shown stays predicted."""
+        self._priors = SlowdownPriors(beliefs)
+        for cost in self.costs:
+            solo = beliefs.solo[cost.replica]
+            if now - cost.corrections.sampled_at(SOLO) < EXPIRY_S:
+                cost.corrections.rescale(SOLO, max(cost.solo.run_s, 1e-6) / max(solo.run_s, 1e-6))
+            cost.solo = replace(cost.solo, run_s=solo.run_s, demand_gbps=solo.demand_gbps, host_bytes=solo.host_bytes)
+            cost.refresh()
+        self._predict_anew(now - EXPIRY_S)
+
     def expire(self, now: float) -> None:
         if now - self._read_at > _READING_LIFE_S:
             self._set_outside(None, now)
@@ -114,18 +127,22 @@ class Contention:
         if outside_gbps == self.outside_gbps:
             return
         self.outside_gbps = outside_gbps
+        self._predict_anew(now - _FRESH_S)
+
+    def _predict_anew(self, trusted_since: float) -> None:
+        """A correction from a run after `trusted_since` holds the change already, and must not count it twice."""
         if not self.aware:
             return
         for cost in self.costs:
-            slowdown = self._priors.under_load(cost.replica, outside_gbps or 0.0)
-            if now - cost.corrections.sampled_at(SOLO) < _FRESH_S:
+            slowdown = self._priors.under_load(cost.replica, self.outside_gbps or 0.0)
+            if cost.corrections.sampled_at(SOLO) > trusted_since:
                 cost.corrections.rescale(SOLO, cost.outside_slowdown / slowdown)
             cost.outside_slowdown = slowdown
             for mask, mix in cost.mixes.items():
-                believed = self._believe(cost, mask).believed
-                if now - cost.corrections.sampled_at(mask) < _FRESH_S:
-                    cost.corrections.rescale(mask, mix.believed / believed)
-                mix.believed = believed
+                anew = self._believe(cost, mask)
+                if cost.corrections.sampled_at(mask) > trusted_since:
+                    cost.corrections.rescale(mask, mix.believed / anew.believed)
+                mix.believed, mix.source = anew.believed, anew.source
             cost.slowdown.clear()
             cost.refresh()
         self.excluded.clear()

@@ -155,6 +155,12 @@ class Scheduler:
         self._floor.contention.observe(total_gbps, self._clock())
         self._changed = True
 
+    def revise(self, beliefs: Beliefs) -> None:
+        """Takes better beliefs about the same replicas. The queues and the live corrections are kept."""
+        self._peak_gbps = beliefs.peak_gbps
+        self._floor.contention.revise(beliefs, self._now())
+        self._changed = True
+
     def held(self, id: int) -> float:
         """The seconds for which a job was ready, with its device free, but held back."""
         job = self._jobs.get(id) or self._finished.get(id)

@@ -155,7 +155,7 @@ def contention_view(runtime: Runtime, tally: Tally) -> Contention:
             own_gbps=snapshot.own_gbps,
             outside_gbps=snapshot.outside_gbps,
             peak_gbps=snapshot.peak_gbps,
-            peak_source=found.peak_source,
+            peak_source=runtime.peak_source,
             budget_gbps=snapshot.budget_gbps,
         ),
         lanes=lane_views(runtime, snapshot),

@@ -105,6 +105,21 @@ class Board(BaseModel):
         old, new = then.settings(), self.settings()
         return [f"the {key} was {old[key]} and is {new[key]}" for key in old if new.get(key, old[key]) != old[key]]
 
+    def filled_from(self, earlier: "Board") -> "Board":
+        """Keeps what only the counters can tell, so that a pause of `abreast counters` is no change of the board."""
+        kept: dict[str, object] = {
+            "power_mode": self.power_mode or earlier.power_mode,
+            "gpu": _better(self.gpu, earlier.gpu),
+            "dla": _better(self.dla, earlier.dla),
+        }
+        if not (self.emc.ceiling_mhz and self.bytes_per_emc_clock) and earlier.emc.ceiling_mhz:
+            kept |= {
+                "emc": self.emc if self.emc.ceiling_mhz else earlier.emc,
+                "bytes_per_emc_clock": earlier.bytes_per_emc_clock,
+                "peak_gbps": earlier.peak_gbps,
+            }
+        return self.model_copy(update={"peak_gbps": self.peak_gbps or earlier.peak_gbps, **kept})
+
     def assumed_peak_gbps(self) -> float:
         """The sustainable bandwidth to go by until it is measured."""
         if not self.is_jetson:

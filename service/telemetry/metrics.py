@@ -167,7 +167,7 @@ class Metrics(Collector):
             ("budget", "admission.budget_gbps.", snapshot.budget_gbps),
         ):
             yield _gauge(f"bandwidth_{name}_bytes_per_second", meaning, "", {(): gbps and _GIGA * gbps})
-        peak: Values = {(self._runtime.profile.peak_source,): _GIGA * snapshot.peak_gbps}
+        peak: Values = {(self._runtime.peak_source,): _GIGA * snapshot.peak_gbps}
         yield _gauge("bandwidth_peak_bytes_per_second", "What the memory can sustain.", "source", peak)
 
 

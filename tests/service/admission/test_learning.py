@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
-from service.admission.terms import Admission, Refusal
+from service.admission.scheduler import Scheduler
+from service.admission.terms import Admission, Refusal, Settings
 from service.reports.simulation import simulate
 from service.reports.world import Arrivals, Change
-from tests.service.admission.rig import Rig, model, world
+from tests.service.admission.rig import Rig, beliefs_of, model, world
 
 
 def test_one_spike_changes_little_and_a_lasting_change_is_adopted():
@@ -138,3 +141,35 @@ def test_the_handover_to_a_lane_is_not_stretched_by_a_co_runner():
         rig.finish(job, 1)
     rig.start("b")
     assert rig.offer("a").expected_finish - rig.now == pytest.approx(0.005, rel=0.03)
+
+
+def unprofiled(models, peak_gbps):
+    return replace(beliefs_of(models, profiled=False), peak_gbps=peak_gbps)
+
+
+def test_revised_beliefs_predict_as_if_they_had_been_held_from_the_start():
+    models = [model("a", "dla:0", 10, demand=60), model("b", "gpu", 10, demand=20)]
+    clamped = [model("a", "dla:0", 10, demand=41.8), models[1]]
+    terms, settings = [each[0] for each in models], Settings(budget_gbps=70)
+    late, early = (
+        Scheduler(terms, beliefs, settings, lambda: 0.0)
+        for beliefs in (unprofiled(clamped, 41.8), unprofiled(models, 71.7))
+    )
+    (wrong,), (right,) = (each.snapshot().replicas[0].mixes for each in (late, early))
+    assert wrong.predicted != pytest.approx(right.predicted, rel=0.01)
+    late.revise(unprofiled(models, 71.7))
+    assert late.snapshot() == early.snapshot()
+
+
+def test_a_revision_keeps_the_queue_and_what_runs_have_shown():
+    models = [model("a", "gpu", 10)]
+    rig = Rig(*models)
+    for _ in range(30):
+        rig.scheduler.observe_bandwidth(100)
+        rig.serve("a", 15)
+    waiting = rig.admit("a")
+    before = rig.offer("a")
+    rig.scheduler.remove(rig.last_id)
+    rig.scheduler.revise(unprofiled([model("a", "gpu", 20)], 71.7))
+    assert rig.offer("a").expected_finish - rig.now == pytest.approx(before.expected_finish - rig.now, rel=0.001)
+    assert rig.grants() == [waiting]

@@ -91,3 +91,11 @@ def test_devices_on_another_machine_are_stand_ins(tmp_path):
     write_files(tmp_path, {"dev/nvidiactl": ""})
     assert describe_hardware(Device("gpu"), board, "NVIDIA H200", tmp_path) == ("NVIDIA H200", False)
     assert not describe_hardware(Device("dla", 1), read_board(write_jetson(tmp_path))).stand_in
+
+
+def test_a_capped_peak_outlasts_the_reading_that_told_of_the_cap(tmp_path):
+    cap = {"sys/kernel/nvpmodel_emc_cap/emc_iso_cap": 2_133_000_000}
+    told = read_board(write_files(write_jetson(tmp_path / "root"), cap))
+    untold = read_board(write_jetson(tmp_path / "user", as_root=False))
+    assert (untold.peak_gbps, untold.filled_from(told).peak_gbps) == (204.8, 136.5)
+    assert told.filled_from(untold) == told
