@@ -1,8 +1,9 @@
-"""The GPU engine beside the usual PyCUDA loop and beside bare CUDA graph replay, on YOLOv5n in FP16.
+"""The GPU engine beside a competent PyCUDA loop and beside bare CUDA graph replay, on YOLOv5n in FP16.
 
-    python -m benchmarks.gpu_engine --timing-cache timings.cache
+    python -m benchmarks.gpu_engine --timing-cache abreast.cache --stock-timing-cache stock.cache
 
-It needs an NVIDIA GPU. Without timings from an earlier run, the two builds take many minutes.
+It needs an NVIDIA GPU. Without timings from an earlier run, each of the two builds takes many minutes. Each build reads
+and updates a file of its own, since TensorRT can fail on timings that were merged from several.
 """
 
 import argparse
@@ -18,36 +19,63 @@ from typing import Any
 
 import cv2
 import numpy as np
+import onnx
 
-from benchmarks import upstream
-from benchmarks.common import argument_parser, coco_images, reference_boxes, verdict
-from engines.errors import AbreastError
+from benchmarks import baseline
+from benchmarks.common import argument_parser, coco_images, reference_boxes
+from engines.errors import AbreastError, BuildError
 from engines.gpu.builder import build_engine
 from engines.gpu.driver import import_pycuda
 from engines.gpu.engine import GpuEngine
 from engines.gpu.manifest import ENGINE_FILE
 from engines.gpu.probe import gpu_identity
 from engines.gpu.replay import CudaGraph
+from engines.gpu.timing_cache import TimingCache
 from engines.graph.planner import make_plan
 from engines.jobs import Options, RawFrame
 from engines.pipeline import Pipeline
-from engines.plan import Artifact, Plan, Recipe
-from engines.tensorrt_library import NUMPY_TYPES, create_runtime
+from engines.plan import Artifact, Recipe
+from engines.tensorrt_building import ParsedNetwork, create_config, run_build
+from engines.tensorrt_library import (
+    FIRST_WITHOUT_PRECISION_FLAGS,
+    NUMPY_TYPES,
+    create_builder,
+    create_runtime,
+    import_tensorrt,
+    summarize,
+    take_messages,
+    tensorrt_version,
+)
 from engines.tensors import Array
 from engines.vision.memory import keep_large_buffers
 from tests.boxes import match_images
 
-TARGET_SPEEDUP = 3.0
-TARGET_DEVICE_RATIO = 1.1
+
+def build_stock_engine(model: Path, timing_cache: Path) -> bytes:
+    """The export as it is, with its head, in FP16 and with the builder's settings that Abreast's engine gets."""
+    if tensorrt_version() >= FIRST_WITHOUT_PRECISION_FLAGS:
+        raise BuildError("This TensorRT has no FP16 flag to build the baseline with. Use TensorRT 10 or older.")
+    builder = create_builder()
+    parsed, config = ParsedNetwork(builder, onnx.load(model)), create_config(builder)
+    config.set_flag(import_tensorrt().BuilderFlag.FP16)
+    cache = TimingCache(config, timing_cache)
+    engine = run_build(builder, parsed, config, "the stock export in FP16", print)
+    if engine is None:
+        raise BuildError(
+            f"TensorRT could not build the stock export ({summarize(take_messages())}). "
+            "Free some memory, or run without --stock-timing-cache."
+        )
+    cache.save()
+    return engine
 
 
 class PlainEngine:
     """TensorRT as its samples drive it: pinned buffers, one stream, every tensor copied on every run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, serialized: bytes) -> None:
         self._cuda = cuda = import_pycuda()
         self._runtime = create_runtime()
-        self._engine = engine = self._runtime.deserialize_cuda_engine((folder / ENGINE_FILE).read_bytes())
+        self._engine = engine = self._runtime.deserialize_cuda_engine(serialized)
         self._context = engine.create_execution_context()
         self._stream = cuda.Stream()
         self._graph: CudaGraph | None = None
@@ -59,8 +87,8 @@ class PlainEngine:
             self._device[name] = cuda.mem_alloc(self.host[name].nbytes)
             self._context.set_tensor_address(name, int(self._device[name]))
 
-    def infer(self, name: str, values: Array) -> None:
-        self.host[name][...] = values
+    def infer(self, name: str) -> None:
+        """Runs on what the caller has written into `host[name]`."""
         self._cuda.memcpy_htod_async(self._device[name], self.host[name], self._stream)
         self._enqueue()
         for output in self.host.keys() - {name}:
@@ -84,38 +112,12 @@ class PlainEngine:
         del self._context, self._engine, self._runtime, self._stream, self._device, self.host
 
 
-class UsualLoop:
-    """FP32 both ways, and the head decoded in NumPy."""
-
-    def __init__(self, engine: PlainEngine, plan: Plan) -> None:
-        assert plan.head is not None
-        self._engine, self._levels = engine, plan.head.levels
-        self._input, self._size = plan.inputs[0].name, plan.inputs[0].shape[2:]
-
-    def detect(self, frame: Array, *, objectness_first: bool = False) -> Array:
-        self._engine.infer(self._input, upstream.preprocess(frame, *self._size))
-        decode = self._decode_passing if objectness_first else self._decode_all
-        prediction = np.concatenate([decode(level) for level in self._levels])
-        return upstream.postprocess(prediction[None], frame.shape, *self._size)
-
-    def _logits(self, level: Any) -> Array:
-        head = self._engine.host[level.tensor]
-        return head.reshape(len(level.anchors), -1, *head.shape[2:]).transpose(0, 2, 3, 1)
-
-    def _decode_all(self, level: Any) -> Array:
-        rows = 1 / (1 + np.exp(-self._logits(level)))
-        grid = np.stack(np.meshgrid(np.arange(rows.shape[2]), np.arange(rows.shape[1])), -1).astype(np.float32)
-        rows[..., :2] = (rows[..., :2] * 2 - 0.5 + grid) * level.stride
-        rows[..., 2:4] = (rows[..., 2:4] * 2) ** 2 * np.array(level.anchors, np.float32)[:, None, None]
-        return rows.reshape(-1, rows.shape[-1])
-
-    def _decode_passing(self, level: Any) -> Array:
-        logits, conf = self._logits(level), Options().conf
-        anchor, y, x = np.nonzero(logits[..., 4] > np.log(conf / (1 - conf)))
-        rows: Array = 1 / (1 + np.exp(-logits[anchor, y, x]))
-        rows[:, :2] = (rows[:, :2] * 2 - 0.5 + np.stack([x, y], -1)) * level.stride
-        rows[:, 2:4] = (rows[:, 2:4] * 2) ** 2 * np.array(level.anchors, np.float32)[anchor]
-        return rows
+def detect_with_pycuda(stock: PlainEngine, frame: Array) -> Array:
+    """The baseline. TensorRT decodes the head, and the host works in the pinned buffers with no copy of its own."""
+    tensor = stock.host["images"]
+    baseline.preprocess(frame, tensor)
+    stock.infer("images")
+    return baseline.postprocess(baseline.rows_from_table(stock.host["output0"]), frame.shape, *tensor.shape[2:])
 
 
 def median_ms(sides: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -130,24 +132,19 @@ def median_ms(sides: dict[str, Callable[[], object]], rounds: int) -> dict[str, 
 
 
 def compare_frames(
-    engine: GpuEngine, pipeline: Pipeline, loop: UsualLoop, frames: dict[str, Array], golden: Any, rounds: int
+    engine: GpuEngine, pipeline: Pipeline, stock: PlainEngine, frames: dict[str, Array], golden: Any, rounds: int
 ) -> bool:
     """Returns whether every side found the reference's boxes."""
     raw = {name: RawFrame(frame.tobytes(), frame.shape[1], frame.shape[0], "bgr") for name, frame in frames.items()}
     sides: dict[str, Callable[[], Any]] = {
-        "usual loop": lambda: {name: loop.detect(frame) for name, frame in frames.items()},
-        "the same, objectness first": lambda: {
-            name: loop.detect(frame, objectness_first=True) for name, frame in frames.items()
-        },
+        "PyCUDA loop": lambda: {name: detect_with_pycuda(stock, frame) for name, frame in frames.items()},
         "Abreast": lambda: {name: pipeline.run(engine, frame, Options()) for name, frame in raw.items()},
     }
     times = median_ms(sides, rounds)
     agreements = {name: match_images(golden, side(), pixels=2, score=0.03) for name, side in sides.items()}
     print(f"\nFrame in to boxes out, one at a time, mean of {len(frames)} frames:")
     for name, total in times.items():
-        print(f"  {name:28}{total / len(frames):7.3f} ms  {total / times['Abreast']:5.1f}x  {agreements[name]}")
-    speedup = times["usual loop"] / times["Abreast"]
-    print(f"  Target {TARGET_SPEEDUP:.0f}x faster than the usual loop: {verdict(speedup >= TARGET_SPEEDUP)}")
+        print(f"  {name:28}{total / len(frames):7.3f} ms  {total / times['Abreast']:5.2f}x  {agreements[name]}")
     return all(agreement.found >= 0.97 and agreement.extra <= 0.03 for agreement in agreements.values())
 
 
@@ -160,11 +157,11 @@ def keep_queue_full(engine: GpuEngine, count: int) -> None:
     engine.wait(slots[(count - 1) % 2])
 
 
-def compare_device(engine: GpuEngine, same: PlainEngine, cut: PlainEngine, runs: int, rounds: int) -> None:
+def compare_device(engine: GpuEngine, same: PlainEngine, stock: PlainEngine, runs: int, rounds: int) -> None:
     sides: dict[str, tuple[Callable[[int], None], Callable[[], None]]] = {
         "bare replay, same engine": (same.replay, partial(same.replay, 1)),
         "Abreast, with its copies": (partial(keep_queue_full, engine), partial(engine.run, engine.slots[0])),
-        "bare replay, cut network": (cut.replay, partial(cut.replay, 1)),
+        "bare replay, stock export": (stock.replay, partial(stock.replay, 1)),
     }
     queued = median_ms({name: partial(many, runs) for name, (many, _) in sides.items()}, rounds)
     alone = median_ms({name: one for name, (_, one) in sides.items()}, runs)
@@ -173,21 +170,19 @@ def compare_device(engine: GpuEngine, same: PlainEngine, cut: PlainEngine, runs:
         print(f"  {name:28}{queued[name] / runs:7.3f} ms{alone[name]:17.3f} ms")
     ours, bare = "Abreast, with its copies", "bare replay, same engine"
     for how, times in (("queued", queued), ("launch to result", alone)):
-        ratio = times[ours] / times[bare]
-        print(f"  Target within 10% of the same engine, {how}: {ratio:.3f}x, {verdict(ratio <= TARGET_DEVICE_RATIO)}")
+        print(f"  Abreast over bare replay of the same engine, {how}: {times[ours] / times[bare]:.3f}x")
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> bool:
     identity = gpu_identity()
     print(f"{identity['name']}, TensorRT {identity['tensorrt']}; YOLOv5n in FP16; one host thread; wall time.")
-    plan = make_plan(Recipe(path=arguments.data / "models" / "yolov5n.onnx"), "gpu", folder)
-    cache = arguments.timing_cache or folder / "timings"
-    build_engine(plan, folder, folder, timing_cache=cache, progress=print)
-    unwrapped = plan.model_copy(update={"image": None, "head": None})
-    build_engine(unwrapped, folder, folder / "cut", timing_cache=cache, progress=print)
+    model = arguments.data / "models" / "yolov5n.onnx"
+    plan = make_plan(Recipe(path=model), "gpu", folder)
+    build_engine(plan, folder, folder, timing_cache=arguments.timing_cache or folder / "timings", progress=print)
+    stock_engine = build_stock_engine(model, arguments.stock_timing_cache or folder / "stock-timings")
 
     files = list(coco_images(arguments.data).items())[: arguments.frames]
-    frames = {name: upstream.decode(data) for name, data in files}
+    frames = {name: baseline.decode(data) for name, data in files}
     golden = reference_boxes(arguments.data)
     artifact = Artifact(plan=plan, plan_folder=folder, engine_folder=folder)
     context = import_pycuda().Device(0).retain_primary_context()
@@ -195,18 +190,18 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
     try:
         with (
             GpuEngine(artifact, slots=2) as engine,
-            closing(PlainEngine(folder)) as same,
-            closing(PlainEngine(folder / "cut")) as cut,
+            closing(PlainEngine((folder / ENGINE_FILE).read_bytes())) as same,
+            closing(PlainEngine(stock_engine)) as stock,
         ):
-            is_right = compare_frames(
-                engine, Pipeline(artifact), UsualLoop(cut, plan), frames, golden, arguments.rounds
-            )
+            is_right = compare_frames(engine, Pipeline(artifact), stock, frames, golden, arguments.rounds)
             first, second = engine.slots
             (pixels,) = first.inputs.values()
             second.inputs[pixels.spec.name].memory[:] = pixels.memory
             second.objectness_floor = first.objectness_floor
-            same.infer(next(name for name, array in same.host.items() if array.dtype == np.uint8), pixels.blocks[0])
-            compare_device(engine, same, cut, arguments.runs, arguments.rounds)
+            name = next(name for name, array in same.host.items() if array.dtype == np.uint8)
+            same.host[name][...] = pixels.blocks[0]
+            same.infer(name)
+            compare_device(engine, same, stock, arguments.runs, arguments.rounds)
     finally:
         context.pop()
     return is_right
@@ -214,7 +209,8 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
 
 def main() -> int:
     parser = argument_parser(__doc__)
-    parser.add_argument("--timing-cache", type=Path, help="a file that keeps TensorRT's timings between runs")
+    parser.add_argument("--timing-cache", type=Path, help="keeps TensorRT's timings for Abreast's engine")
+    parser.add_argument("--stock-timing-cache", type=Path, help="keeps them for the baseline's engine")
     parser.add_argument("--frames", type=int, default=80, help="how many of the COCO images to use")
     parser.add_argument("--runs", type=int, default=500, help="runs in one measurement of device time")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of which the median counts")

@@ -9,7 +9,7 @@ import sys
 
 import cv2
 
-from benchmarks import upstream
+from benchmarks import baseline
 from benchmarks.clients import Message, answered_per_second, closed_loop, percentile_ms
 from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, reference_boxes, resident_mb
 from benchmarks.replaying import agreement_of, messages_for, replaying, yolo_table
@@ -41,7 +41,7 @@ def main() -> int:
     files, golden = dict(list(coco_images(data).items())[::4]), reference_boxes(data)
     images, references = list(files.values()), [golden[name] for name in files]
     frames = {
-        size: [cv2.imencode(".jpg", cv2.resize(upstream.decode(image), size))[1].tobytes() for image in images[:5]]
+        size: [cv2.imencode(".jpg", cv2.resize(baseline.decode(image), size))[1].tobytes() for image in images[:5]]
         for size in FRAME_SIZES
     }
     print(f"{machine()}; stand-in DLA cores; 8 clients unless said")

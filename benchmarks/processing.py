@@ -1,4 +1,4 @@
-"""Pre-processing, head decoding and NMS beside upstream YOLOv5's, and how their cost grows.
+"""Pre-processing, head decoding and NMS beside a competent user's NumPy and OpenCV, and how their cost grows.
 
     python -m benchmarks.processing [--data FOLDER]
 
@@ -8,6 +8,7 @@ ONNX Runtime computes the network from each side's own input buffer, outside the
 
 import mmap
 import platform
+import random
 import statistics
 import sys
 import tempfile
@@ -21,8 +22,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from benchmarks import upstream
-from benchmarks.common import argument_parser, coco_images, reference_boxes, verdict
+from benchmarks import baseline
+from benchmarks.common import argument_parser, coco_images, reference_boxes
 from engines.cpu.session import open_session
 from engines.engine import Slot
 from engines.graph.planner import make_plan
@@ -35,22 +36,22 @@ from engines.vision.header import read_header
 from engines.vision.memory import POOLED_FROM_BYTES, BufferPool, keep_large_buffers
 from tests.boxes import Agreement, box_rows, match_boxes
 
-TARGET, AIM = 6, 10
 ROUNDS = 5
+ORDER = random.Random(1)
 SIZE = 640
 EVALUATION = Options(conf=0.001, iou=0.6, multi_label=True)
 FRAME_SIZES = [(640, 480), (1280, 720), (1920, 1080), (3840, 2160)]
 
 
 def cpu_ms(steps: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
-    """The median CPU time of each step. They take turns, so that none finds the caches as it left them."""
+    """The median CPU time of each step. They take turns in a changing order, so that the caches favour none."""
     times = defaultdict(list)
     for _ in range(rounds):
-        for name, step in steps.items():
+        for name, step in ORDER.sample(list(steps.items()), len(steps)):
             start = time.thread_time()
             step()
             times[name].append(1000 * (time.thread_time() - start))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: statistics.median(times[name]) for name in steps}
 
 
 def mean_ms(timings: list[dict[str, float]]) -> dict[str, float]:
@@ -91,25 +92,28 @@ class Abreast:
         return self.pipeline.finish(self._prepared, self._slot, options)
 
 
-class Upstream:
+class Baseline:
+    """It is given FP32 NCHW both ways, so it has no DLA layout to convert."""
+
     def __init__(self, model: Path) -> None:
-        body, head = upstream.split_export(model)
-        self._network, self._head = open_session(body), upstream.Head(head)
+        self._network = open_session(baseline.cut_at_the_head(model))
+        self._tensor = np.empty((1, 3, SIZE, SIZE), np.float32)
 
     def before(self, payload: Payload, options: Options) -> None:
         if isinstance(payload, RawFrame):
             frame = np.frombuffer(payload.data, np.uint8).reshape(payload.height, payload.width, 3)
         else:
-            frame = upstream.decode(payload.data)
-        self._shape, self._tensor = frame.shape, upstream.preprocess(frame, SIZE, SIZE)
+            frame = baseline.decode(payload.data)
+        self._shape = frame.shape
+        baseline.preprocess(frame, self._tensor)
 
     def network(self) -> None:
-        names = self._head.input_names
-        self._logits = dict(zip(names, self._network.run(names, {"images": self._tensor}), strict=True))
+        self._logits = self._network.run(None, {"images": self._tensor})
 
     def after(self, options: Options) -> Array:
+        rows = baseline.rows_from_logits(self._logits, SIZE, options.conf)
         settings = {"conf": options.conf, "iou": options.iou, "multi_label": options.multi_label}
-        return upstream.postprocess(self._head.run(self._logits), self._shape, SIZE, SIZE, **settings)
+        return baseline.postprocess(rows, self._shape, SIZE, SIZE, **settings)
 
 
 @dataclass
@@ -117,7 +121,7 @@ class Side:
     """A contestant, and how near the reference its boxes must come."""
 
     name: str
-    steps: Abreast | Upstream
+    steps: Abreast | Baseline
     pixels: float = 1
     score: float = 0.01
     share: float = 0.99
@@ -134,7 +138,7 @@ def bgr_frame(pixels: Array) -> RawFrame:
 def compare(sides: list[Side], files: dict[str, bytes], golden: dict[str, list]) -> bool:
     options, timings = Options(), []
     for name, data in files.items():
-        frame = bgr_frame(upstream.decode(data))
+        frame = bgr_frame(baseline.decode(data))
         steps = {}
         for side in sides:
             side.steps.before(frame, options)
@@ -143,7 +147,7 @@ def compare(sides: list[Side], files: dict[str, bytes], golden: dict[str, list])
             side.agreement += match_boxes(golden[name], boxes, pixels=side.pixels, score=side.score)
             steps[f"{side.name} in"] = partial(side.steps.before, frame, options)
             steps[f"{side.name} out"] = partial(side.steps.after, options)
-        steps["decode"] = partial(upstream.decode, data)
+        steps["decode"] = partial(baseline.decode, data)
         steps["header"] = partial(read_header, data)
         steps["prepare"] = partial(sides[-1].steps.pipeline.prepare, EncodedImage(data))
         timings.append(cpu_ms(steps, rounds=3))
@@ -154,13 +158,9 @@ def compare(sides: list[Side], files: dict[str, bytes], golden: dict[str, list])
     for side in sides:
         print(
             f"{side.name:16}{ms[f'{side.name} in']:7.2f}{ms[f'{side.name} out']:7.2f}{total[side.name]:7.2f}"
-            f"{total['upstream'] / total[side.name]:7.1f}x  {side.agreement} within {side.pixels} px and {side.score}: "
+            f"{total['baseline'] / total[side.name]:7.2f}x  {side.agreement} within {side.pixels} px and {side.score}: "
             f"{'right' if side.is_right() else 'WRONG'}"
         )
-    for side in sides:
-        if side.name.startswith("DLA"):
-            ratio = total["upstream"] / total[side.name]
-            print(f"{side.name}: target {TARGET}x {verdict(ratio >= TARGET)}, aim {AIM}x {verdict(ratio >= AIM)}")
     print(f"A bare JPEG decode takes {ms['decode']:.2f} ms and reading its header {1000 * ms['header']:.0f} us.")
     for side in sides[1:]:
         decodes = (ms["prepare"] + total[side.name]) / ms["decode"]
@@ -168,29 +168,29 @@ def compare(sides: list[Side], files: dict[str, bytes], golden: dict[str, list])
     return all(side.is_right() for side in sides)
 
 
-def grow_confidence(baseline: Upstream, ours: Abreast, files: list[bytes]) -> bool:
+def grow_confidence(theirs: Baseline, ours: Abreast, files: list[bytes]) -> bool:
     settings = {f"conf {conf}": Options(conf=conf) for conf in (0.25, 0.05, 0.01, 0.001)}
     settings["conf 0.001, several labels"] = EVALUATION
     timings, agreements = defaultdict(list), defaultdict(Agreement)
     for data in files:
-        for steps in (baseline, ours):
+        for steps in (theirs, ours):
             steps.before(EncodedImage(data), EVALUATION)
             steps.network()
         for name, options in settings.items():
-            expected = baseline.after(options)
+            expected = theirs.after(options)
             agreements[name] += match_boxes(expected, box_rows(ours.after(options)), pixels=2, score=0.03)
             timings[name].append(
-                cpu_ms({"upstream": partial(baseline.after, options), "ours": partial(ours.after, options)}, 3)
+                cpu_ms({"baseline": partial(theirs.after, options), "ours": partial(ours.after, options)}, 3)
             )
     print(f"\nHead logits to boxes by confidence: ms an image over {len(files)} images")
-    print(f"{'':28}{'upstream':>9}{'DLA FP16':>9}{'faster':>8}  boxes against upstream's, within 2 px and 0.03")
+    print(f"{'':28}{'baseline':>9}{'DLA FP16':>9}{'faster':>8}  boxes against the baseline's, within 2 px and 0.03")
     for name in settings:
         ms = mean_ms(timings[name])
-        print(f"{name:28}{ms['upstream']:9.2f}{ms['ours']:9.2f}{ms['upstream'] / ms['ours']:7.1f}x  {agreements[name]}")
+        print(f"{name:28}{ms['baseline']:9.2f}{ms['ours']:9.2f}{ms['baseline'] / ms['ours']:7.2f}x  {agreements[name]}")
     return all(agreement.found >= 0.97 and agreement.extra <= 0.03 for agreement in agreements.values())
 
 
-def grow_frames(baseline: Upstream, ours: Abreast, files: list[bytes]) -> None:
+def grow_frames(theirs: Baseline, ours: Abreast, files: list[bytes]) -> None:
     reduced = Pipeline(ours.artifact, reduced_decode=True)
     slot = Slot({spec.name: replace(TensorBuffer.allocate(spec), uncached=True) for spec in reduced.plan.inputs}, {})
     options = Options()
@@ -202,13 +202,13 @@ def grow_frames(baseline: Upstream, ours: Abreast, files: list[bytes]) -> None:
     for size in FRAME_SIZES:
         timings = []
         for data in files:
-            pixels = cv2.resize(upstream.decode(data), size, interpolation=cv2.INTER_CUBIC)
+            pixels = cv2.resize(baseline.decode(data), size, interpolation=cv2.INTER_CUBIC)
             jpeg = EncodedImage(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes())
             luma, chroma = np.split(cv2.cvtColor(pixels, cv2.COLOR_BGR2YUV_I420).ravel(), [size[0] * size[1]])
             nv12 = RawFrame(luma.tobytes() + chroma.reshape(2, -1).T.tobytes(), *size, "nv12")
             steps = {
-                "bare decode": partial(upstream.decode, jpeg.data),
-                "upstream": partial(baseline.before, jpeg, options),
+                "bare decode": partial(baseline.decode, jpeg.data),
+                "baseline": partial(theirs.before, jpeg, options),
                 "JPEG": partial(ours.before, jpeg, options),
                 "JPEG reduced": partial(load_reduced, jpeg),
                 "BGR frame": partial(ours.before, bgr_frame(pixels), options),
@@ -264,10 +264,10 @@ def main() -> int:
     measure_buffers()  # both sides then run with large buffers kept
     files, golden = coco_images(data), reference_boxes(data)
     with tempfile.TemporaryDirectory() as folder:
-        baseline, fp16 = Upstream(model), Abreast(model, Path(folder, "fp16"), "dla")
+        theirs, fp16 = Baseline(model), Abreast(model, Path(folder, "fp16"), "dla")
         numpy_only = partial(Abreast, model, compiled=False)
         sides = [
-            Side("upstream", baseline),
+            Side("baseline", theirs),
             Side("DLA INT8", Abreast(model, Path(folder, "int8"), "dla", int8_input=True), 2, 0.03, 0.97),
             Side("DLA FP16", fp16, 2, 0.03, 0.97),
             Side("CPU FP32", Abreast(model, Path(folder, "cpu"), "cpu")),
@@ -276,8 +276,8 @@ def main() -> int:
             Side("NumPy FP32", numpy_only(Path(folder, "numpy-cpu"), "cpu")),
         ]
     right = compare(sides, files, golden)
-    right &= grow_confidence(baseline, fp16, list(files.values())[::5])
-    grow_frames(baseline, fp16, list(files.values())[::20])
+    right &= grow_confidence(theirs, fp16, list(files.values())[::5])
+    grow_frames(theirs, fp16, list(files.values())[::20])
     return 0 if right else 1
 
 

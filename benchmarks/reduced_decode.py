@@ -16,7 +16,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from benchmarks import upstream
+from benchmarks import baseline
 from benchmarks.common import argument_parser
 from benchmarks.processing import EVALUATION
 from engines.cpu.engine import CpuEngine
@@ -30,7 +30,7 @@ LONG_SIDES = (1920, 3840)
 
 
 def enlarged(path: Path, long_side: int) -> EncodedImage:
-    pixels = upstream.decode(path.read_bytes())
+    pixels = baseline.decode(path.read_bytes())
     factor = long_side / max(pixels.shape)
     pixels = cv2.resize(pixels, None, fx=factor, fy=factor, interpolation=cv2.INTER_CUBIC)
     return EncodedImage(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes())

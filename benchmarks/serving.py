@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 
-from benchmarks import upstream
+from benchmarks import baseline
 from benchmarks.clients import answered_per_second, closed_loop
 from benchmarks.common import (
     argument_parser,
@@ -52,7 +52,7 @@ def overhead(name: str, server: Server, images: list[bytes]) -> list[list]:
         own_decodes, own_rests = [], []
         for _ in range(ROUNDS):
             began = time.perf_counter()
-            upstream.decode(image)
+            baseline.decode(image)
             decoded = time.perf_counter()
             body = exchange(connection, request)
             answered = time.perf_counter()

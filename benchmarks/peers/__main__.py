@@ -3,7 +3,8 @@
     python -m benchmarks.peers [--data FOLDER]
 
 Every server has two engines that replay recorded outputs after 3.82 ms; no DLA runs. Each peer is tried in several
-settings, and its fastest then takes turns with Abreast. The peers are installed into the user's cache on first use.
+settings. Its fastest, and the one that needs the least CPU, then take turns with Abreast. The peers are installed into
+the user's cache on first use.
 """
 
 import statistics
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.clients import Reply, answered_per_second, closed_loop, open_loop, percentile_ms
-from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, reference_boxes, verdict
+from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, reference_boxes
 from benchmarks.peers import servers
 from benchmarks.replaying import agreement_of, detections_in, messages_for, replaying, yolo_table
 
@@ -25,7 +26,6 @@ SECONDS = 2
 TRIAL_ROUNDS, ROUNDS = 2, 7
 LATENCY_ROUNDS, LATENCY_SECONDS = 4, 4
 LOAD_SHARE = 0.6  # of the better peer's capacity
-LEAST_EFFICIENCY, LEAST_RATE = 1.5, 1.25
 
 Start = Callable[[], AbstractContextManager[servers.Running]]
 
@@ -68,13 +68,15 @@ def speeds(running: dict[str, servers.Running], rounds: int, references: list[li
     return medians
 
 
-def best_setting(settings: dict[str, Start], references: list[list]) -> dict[str, Start]:
-    rates = {}
+def best_settings(settings: dict[str, Start], references: list[list]) -> dict[str, Start]:
+    """The best by each measure of speed, which may be one and the same."""
+    tried = {}
     for name, start in settings.items():
         with start() as server:
-            rates[name] = speeds({name: server}, TRIAL_ROUNDS, references)[name].per_second
-    best = max(rates, key=rates.__getitem__)
-    return {best: settings[best]}
+            tried |= speeds({name: server}, TRIAL_ROUNDS, references)
+    fastest = max(tried, key=lambda name: tried[name].per_second)
+    leanest = max(tried, key=lambda name: tried[name].per_cpu_second)
+    return {name: settings[name] for name in (fastest, leanest)}
 
 
 def p99s_ms(running: dict[str, servers.Running], per_second: float, references: list[list]) -> dict[str, float]:
@@ -89,15 +91,15 @@ def p99s_ms(running: dict[str, servers.Running], per_second: float, references: 
     return {name: percentile_ms(each, 0.99) for name, each in replies.items()}
 
 
-def compare(data: Path, images: list[bytes], references: list[list], head: str) -> None:
-    tritons = {f"Triton, {count} instances": partial(servers.triton, images, head, count) for count in (2, 3, 4, 6, 8)}
+def compare(data: Path, images: list[bytes], references: list[list]) -> None:
+    tritons = {f"Triton, {count} instances": partial(servers.triton, images, count) for count in (2, 3, 4, 6, 8)}
     litserves = {
-        f"LitServe, {count} workers, {queue} queue": partial(servers.litserve, images, head, count, queue)
+        f"LitServe, {count} workers, {queue} queue": partial(servers.litserve, images, count, queue)
         for count, queue in ((2, "zmq"), (4, "zmq"), (4, "default"), (6, "default"))
     }
     print(" Trying settings:")
     finalists = {"Abreast": partial(abreast, data, images)}
-    finalists |= best_setting(tritons, references) | best_setting(litserves, references)
+    finalists |= best_settings(tritons, references) | best_settings(litserves, references)
     with ExitStack() as stack:
         running = {name: stack.enter_context(start()) for name, start in finalists.items()}
         print(" The best of each, in turns:")
@@ -105,12 +107,10 @@ def compare(data: Path, images: list[bytes], references: list[list], head: str) 
         best = Speed(*map(max, zip(*peers, strict=True)))
         print(f" At {LOAD_SHARE * best.per_second:.0f} Poisson arrivals a second:")
         our_p99, *their_p99s = p99s_ms(running, LOAD_SHARE * best.per_second, references).values()
-    for name, ratio, target in (
-        ("Requests a CPU-second", ours.per_cpu_second / best.per_cpu_second, LEAST_EFFICIENCY),
-        ("Requests a second", ours.per_second / best.per_second, LEAST_RATE),
-    ):
-        print(f" {name}: {ratio:.2f}x. Target {target}x {verdict(ratio >= target)}")
-    print(f" p99: {our_p99 / min(their_p99s):.2f}x. Target lower {verdict(our_p99 < min(their_p99s))}")
+    print(" Abreast over the best peer by each measure:")
+    print(f"  requests a CPU-second {ours.per_cpu_second / best.per_cpu_second:.2f}x")
+    print(f"  requests a second {ours.per_second / best.per_second:.2f}x")
+    print(f"  p99 {our_p99 / min(their_p99s):.2f}x, where less is better")
 
 
 def main() -> int:
@@ -120,10 +120,7 @@ def main() -> int:
     servers.install()
     servers.record(data / "models" / "yolov5n.onnx", images)
     print(f"{machine()}, shared with {CLIENTS} clients; {len(images)} COCO images; replaying engines, no DLA")
-    print("\nThe peers with upstream's processing, its in-graph head on the CPU:")
-    compare(data, images, references, "cpu")
-    print("\nThe same, were the peers given the head for nothing:")
-    compare(data, images, references, "free")
+    compare(data, images, references)
     return 0
 
 

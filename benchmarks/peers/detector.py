@@ -1,7 +1,7 @@
-"""What a peer runs for a request: upstream's processing around one of two replaying engines.
+"""What a peer runs for a request: the baseline's processing around one of two replaying engines.
 
-The engine is kinder than the stand-in that Abreast gets: it takes FP32 and gives FP32, with no layout to convert and no
-buffer to fill. With PEER_HEAD=free it gives the finished head too, although no DLA can compute that.
+The engine is kinder than the stand-in that Abreast gets: it takes FP32 and gives the head's logits in FP32, with no
+layout to convert and no buffer to fill.
 """
 
 import fcntl
@@ -13,12 +13,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from benchmarks import upstream
+from benchmarks import baseline
 
 SIZE = 640
 
 
-def recording_name(tensor: upstream.Array) -> str:
+def recording_name(tensor: baseline.Array) -> str:
     return hashlib.sha256(tensor[0, :, 7::16, 7::16].tobytes()).hexdigest()[:16]
 
 
@@ -27,21 +27,18 @@ class Detector:
         cv2.setNumThreads(1)
         folder = Path(os.environ["PEER_RECORDINGS"])
         self._run_s = float(os.environ["PEER_REPLAY_MS"]) / 1000
-        self._head = None if os.environ["PEER_HEAD"] == "free" else upstream.Head(folder / "head.onnx")
-        self._recordings = {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
+        self._recordings = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")}
+        self._tensor = np.empty((1, 3, SIZE, SIZE), np.float32)
         self._cores = [(folder / f"core{number}.lock").open("w") for number in range(2)]
         self._turn = os.getpid()
 
-    def detect(self, data: bytes) -> upstream.Array:
-        frame = upstream.decode(data)
-        name = recording_name(upstream.preprocess(frame, SIZE, SIZE))
+    def detect(self, data: bytes) -> baseline.Array:
+        frame = baseline.decode(data)
+        baseline.preprocess(frame, self._tensor)
+        name = recording_name(self._tensor)
         self._occupy_a_core()
-        if self._head is None:
-            prediction = np.asarray(self._recordings[f"{name}-head"])
-        else:
-            inputs = enumerate(self._head.input_names)
-            prediction = self._head.run({key: self._recordings[f"{name}-{level}"] for level, key in inputs})
-        return upstream.postprocess(prediction, frame.shape, SIZE, SIZE).astype(np.float32)
+        levels = [self._recordings[f"{name}-{level}"] for level in range(len(baseline.ANCHORS))]
+        return baseline.postprocess(baseline.rows_from_logits(levels, SIZE), frame.shape, SIZE, SIZE).astype(np.float32)
 
     def _occupy_a_core(self) -> None:
         """Any number of instances share the two cores: a free one if there is one."""

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from benchmarks import upstream
+from benchmarks import baseline
 from benchmarks.clients import Message, post
 from benchmarks.peers.detector import SIZE, recording_name
 from benchmarks.replaying import CACHE, REPLAY_MS
@@ -47,19 +47,15 @@ def install() -> None:
 def record(model: Path, images: Sequence[bytes]) -> None:
     shutil.rmtree(RECORDINGS, ignore_errors=True)
     RECORDINGS.mkdir(parents=True)
-    body, head_graph = upstream.split_export(model)
-    (RECORDINGS / "head.onnx").write_bytes(head_graph)
-    network, head = open_session(body), upstream.Head(head_graph)
+    network, tensor = open_session(baseline.cut_at_the_head(model)), np.empty((1, 3, SIZE, SIZE), np.float32)
     for image in images:
-        tensor = upstream.preprocess(upstream.decode(image), SIZE, SIZE)
-        logits = network.run(head.input_names, {"images": tensor})
-        outputs = {**dict(enumerate(logits)), "head": head.run(dict(zip(head.input_names, logits, strict=True)))}
-        for suffix, values in outputs.items():
-            np.save(RECORDINGS / f"{recording_name(tensor)}-{suffix}.npy", values)
+        baseline.preprocess(baseline.decode(image), tensor)
+        for level, logits in enumerate(network.run(None, {"images": tensor})):
+            np.save(RECORDINGS / f"{recording_name(tensor)}-{level}.npy", logits)
 
 
 @contextmanager
-def triton(images: Sequence[bytes], head: str, instances: int) -> Iterator[Running]:
+def triton(images: Sequence[bytes], instances: int) -> Iterator[Running]:
     """The image is a binary UINT8 tensor, which spares Triton the unpacking of BYTES."""
     home = VENV / "lib" / f"python{PYTHON}" / "site-packages" / "pytriton" / "tritonserver"
     stub = "triton_python_backend_stub"
@@ -96,12 +92,12 @@ def triton(images: Sequence[bytes], head: str, instances: int) -> Iterator[Runni
             f"--backend-directory={home / 'backends'}",
             *("--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"),
         ]
-        with _started(command, head, f"http://127.0.0.1:{port}/v2/health/ready") as pid:
+        with _started(command, f"http://127.0.0.1:{port}/v2/health/ready") as pid:
             yield Running(f"http://127.0.0.1:{port}", pid, [message(image) for image in images], boxes)
 
 
 @contextmanager
-def litserve(images: Sequence[bytes], head: str, workers: int, queue: str) -> Iterator[Running]:
+def litserve(images: Sequence[bytes], workers: int, queue: str) -> Iterator[Running]:
     def message(image: bytes) -> Message:
         part = b'--boundary\r\nContent-Disposition: form-data; name="image"; filename="a.jpg"\r\n\r\n'
         headers: dict[str, object] = {"Content-Type": "multipart/form-data; boundary=boundary"}
@@ -109,7 +105,7 @@ def litserve(images: Sequence[bytes], head: str, workers: int, queue: str) -> It
 
     port = _free_port()
     command = [VENV / "bin" / "python", "-m", "benchmarks.peers.litserve_server", str(port), str(workers), queue]
-    with _started(command, head, f"http://127.0.0.1:{port}/health") as pid:
+    with _started(command, f"http://127.0.0.1:{port}/health") as pid:
         yield Running(f"http://127.0.0.1:{port}", pid, [message(image) for image in images], json.loads)
 
 
@@ -119,7 +115,7 @@ def _free_port() -> int:
 
 
 @contextmanager
-def _started(command: list, head: str, probe: str) -> Iterator[int]:
+def _started(command: list, probe: str) -> Iterator[int]:
     env = {
         **os.environ,
         "PATH": f"{VENV / 'bin'}:{os.environ['PATH']}",
@@ -131,7 +127,6 @@ def _started(command: list, head: str, probe: str) -> Iterator[int]:
         "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
         "PEER_RECORDINGS": str(RECORDINGS),
         "PEER_REPLAY_MS": str(REPLAY_MS),
-        "PEER_HEAD": head,
     }
     log_path = CACHE / f"{Path(command[0]).name}.log"
     with log_path.open("w") as log:

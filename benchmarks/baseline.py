@@ -1,25 +1,29 @@
-"""The baseline: the steps that YOLOv5 v7.0 takes around its network, written anew without PyTorch.
-
-It needs only NumPy, OpenCV and ONNX Runtime, so that other servers can run it. Only `split_export` needs onnx.
+"""What a competent user writes around YOLOv5 with NumPy and OpenCV. Other servers run it too, so it imports no more.
 
     frame = decode(data)
-    tensor = preprocess(frame, 640, 640)
-    prediction = Head(head_graph).run(outputs_of_the_head_convolutions)
-    boxes = postprocess(prediction, frame.shape, 640, 640)
+    preprocess(frame, tensor)
+    rows = rows_from_logits(outputs_of_the_head_convolutions, 640)  # or rows_from_table(output_of_the_stock_export)
+    boxes = postprocess(rows, frame.shape, 640, 640)
+
+Objectness is tested before anything else is computed, and the input is written into a buffer that is used again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
 MAX_CANDIDATES = 30_000
+ANCHORS = {  # by stride: width and height, in pixels
+    8: np.array([[10, 13], [16, 30], [33, 23]], np.float32),
+    16: np.array([[30, 61], [62, 45], [59, 119]], np.float32),
+    32: np.array([[116, 90], [156, 198], [373, 326]], np.float32),
+}
 
 
 def decode(data: bytes) -> Array:
@@ -29,8 +33,9 @@ def decode(data: bytes) -> Array:
     return frame
 
 
-def preprocess(frame: Array, height: int, width: int) -> Array:
-    """A BGR frame, letterboxed, as FP32 RGB 1 x 3 x height x width."""
+def preprocess(frame: Array, tensor: Array) -> None:
+    """Letterboxes a BGR frame into `tensor`, which is FP32 RGB 1 x 3 x height x width."""
+    height, width = tensor.shape[2:]
     scale = min(height / frame.shape[0], width / frame.shape[1])
     rows, columns = round(frame.shape[0] * scale), round(frame.shape[1] * scale)
     if (rows, columns) != frame.shape[:2]:
@@ -38,42 +43,44 @@ def preprocess(frame: Array, height: int, width: int) -> Array:
     top, left = (height - rows) // 2, (width - columns) // 2
     sides = (top, height - rows - top, left, width - columns - left)
     boxed = cv2.copyMakeBorder(frame, *sides, cv2.BORDER_CONSTANT, value=(114, 114, 114))
-    tensor = np.ascontiguousarray(boxed.transpose(2, 0, 1)[::-1]).astype(np.float32)
-    tensor /= 255
-    return tensor[None]
+    # Faster than a transposed copy, cv2.dnn.blobFromImage, cv2.LUT, or multiplying while converting.
+    for plane, out in zip(cv2.split(boxed)[::-1], tensor[0], strict=True):
+        out[...] = plane
+        out *= np.float32(1 / 255)
 
 
-def split_export(model: Path) -> tuple[bytes, bytes]:
-    """An export's graph up to its head convolutions, and the rest of it, both unchanged."""
+def cut_at_the_head(model: Path) -> bytes:
+    """An export's graph up to its head convolutions, unchanged."""
     import onnx
     from onnx.utils import Extractor
 
     export = onnx.shape_inference.infer_shapes(onnx.load(model))
     reshaped = {node.input[0] for node in export.graph.node if node.op_type == "Reshape"}
     cut = [node.output[0] for node in export.graph.node if node.op_type == "Conv" and node.output[0] in reshaped]
-    extractor = Extractor(export)
-    body = extractor.extract_model([export.graph.input[0].name], cut)
-    head = extractor.extract_model(cut, [export.graph.output[0].name])
-    return body.SerializeToString(), head.SerializeToString()
+    return Extractor(export).extract_model([export.graph.input[0].name], cut).SerializeToString()
 
 
-class Head:
-    """The export's own nodes after the head convolutions, on one thread."""
+def rows_from_logits(levels: Sequence[Array], height: int, conf: float = 0.25) -> Array:
+    """Decodes only the cells whose objectness passes. A level is one head convolution's output, in FP32 NCHW."""
+    found = []
+    for level in levels:
+        stride, columns = height // level.shape[2], level.shape[3]
+        logits = level.reshape(len(ANCHORS[stride]), -1, level.shape[2] * columns)
+        anchor, cell = np.divmod(np.flatnonzero(logits[:, 4] > np.log(conf / (1 - conf))), logits.shape[2])
+        rows = 1 / (1 + np.exp(-logits[anchor, :, cell]))
+        rows[:, :2] = (rows[:, :2] * 2 - 0.5 + np.column_stack([cell % columns, cell // columns])) * stride
+        rows[:, 2:4] = (rows[:, 2:4] * 2) ** 2 * ANCHORS[stride][anchor]
+        found.append(rows)
+    return np.concatenate(found)
 
-    def __init__(self, graph: bytes | Path) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        self.input_names = [tensor.name for tensor in self._session.get_inputs()]
 
-    def run(self, logits: Mapping[str, Array]) -> Array:
-        """From FP32 NCHW logits by tensor name, to 1 x N x (5 + classes)."""
-        prediction: Array = self._session.run(None, dict(logits))[0]
-        return prediction
+def rows_from_table(prediction: Array, conf: float = 0.25) -> Array:
+    """The rows whose objectness passes, of a head that the engine has decoded: 1 x N x (5 + classes)."""
+    return prediction[0, np.flatnonzero(prediction[0, :, 4] > conf)]
 
 
 def postprocess(
-    prediction: Array,
+    table: Array,
     frame_shape: tuple[int, ...],
     height: int,
     width: int,
@@ -84,8 +91,6 @@ def postprocess(
     multi_label: bool = False,
 ) -> Array:
     """Rows of x1, y1, x2, y2, score and class in pixels of the frame, best first."""
-    table = prediction[0]
-    table = table[table[:, 4] > conf]
     class_scores = table[:, 5:] * table[:, 4:5]
     if multi_label:
         rows, labels = np.nonzero(class_scores > conf)
@@ -109,7 +114,7 @@ def postprocess(
 
 
 def _suppress(boxes: Array, scores: Array, labels: Array, iou: float) -> Array:
-    """Upstream makes one call to torchvision. OpenCV's NMS is slower for a pair, so many boxes go a class at a time."""
+    """OpenCV's batched NMS compares boxes of different classes too, so many boxes go a class at a time."""
     if len(boxes) < 200:
         return np.asarray(cv2.dnn.NMSBoxesBatched(boxes.tolist(), scores.tolist(), labels.tolist(), 0, iou), int)
     kept = []
