@@ -1,6 +1,7 @@
-"""Compiles engines/vision/kernels.c for wheels and editable installs. Without a compiler, the build goes on without."""
+"""Compiles the image kernels for wheels and editable installs. Without a compiler, the build goes on without."""
 
 import os
+import platform
 import re
 import runpy
 import shlex
@@ -12,19 +13,15 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-# Nothing here depends on the building CPU. Without fused multiply-adds, x86 and Arm round alike.
-FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fPIC", "-shared"]
-
 
 class KernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        kernels = runpy.run_path(str(Path(self.root, "engines", "vision", "kernels.py")))
-        home = kernels["library_path"]()
+        kernels = runpy.run_path(str(next(Path(self.root).glob("engines/*/kernels.py"))))
+        home = kernels["SOURCE"].with_name(kernels["library_name"](platform.machine()))
         self._scratch = tempfile.TemporaryDirectory(dir=home.parent if version == "editable" else None)
         built = Path(self._scratch.name, home.name)
         try:
-            compiler = shlex.split(os.environ.get("CC") or "cc")
-            subprocess.run([*compiler, *FLAGS, kernels["SOURCE"], "-o", built, "-lm"], check=True)
+            kernels["compile_library"](shlex.split(os.environ.get("CC") or "cc"), built)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"NumPy will do the work of the image kernels, which did not compile: {error}")
             return

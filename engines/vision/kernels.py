@@ -1,19 +1,31 @@
-"""Finds the library that installation compiles from kernels.c. The build runs this file too: standard imports only."""
+"""The library that installation compiles from kernels.c. The build runs this file too: standard imports only."""
 
 import ctypes
 import hashlib
+import os
 import platform
+import subprocess
 from functools import cache
 from pathlib import Path
 
 SOURCE = Path(__file__).with_name("kernels.c")
+# Nothing here depends on the building CPU. Without fused multiply-adds, x86 and Arm round alike.
+FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fPIC", "-shared"]
 REMEDY = "Install a C compiler (`apt install gcc libc6-dev`), then install Abreast again with pip."
 
 
-def library_path() -> Path:
+def compile_library(compiler: list[str], target: Path) -> None:
+    subprocess.run([*compiler, *FLAGS, SOURCE, "-o", target, "-lm"], check=True)
+
+
+def library_name(machine: str) -> str:
     """Named after the source, so that a library left from another version is never loaded."""
-    digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]
-    return SOURCE.with_name(f"kernels-{platform.machine()}-{digest}.so")
+    return f"kernels-{machine}-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]}.so"
+
+
+def library_path() -> Path:
+    """ABREAST_KERNELS names another folder, for a machine that runs a checkout which it did not install."""
+    return Path(os.environ.get("ABREAST_KERNELS") or SOURCE.parent, library_name(platform.machine()))
 
 
 def library() -> ctypes.CDLL | None:

@@ -169,6 +169,7 @@ def test_heads_that_do_not_fit_never_reach_c(library):
 
 
 def test_a_library_that_is_missing_stale_or_broken_is_explained_and_not_used(tmp_path, monkeypatch):
+    monkeypatch.delenv("ABREAST_KERNELS", raising=False)
     monkeypatch.setattr(kernels, "SOURCE", tmp_path / "kernels.c")
     monkeypatch.setattr(kernels, "_load", kernels._load.__wrapped__)
     kernels.SOURCE.write_text("/* one version */")
