@@ -5,7 +5,10 @@ import sys
 
 def main() -> None:
     try:
-        from service.cli import main as cli  # here, so that Ctrl-C during the imports gives no traceback
+        from engines.cpu.offline_cores import guard_onnxruntime  # here, so that Ctrl-C in an import gives no traceback
+
+        guard_onnxruntime()
+        from service.cli import main as cli
 
         cli.main()
     except KeyboardInterrupt:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from engines.cpu.offline_cores import guard_onnxruntime
 from engines.errors import AbreastError
 from service.wire import Channel
 
@@ -48,6 +49,7 @@ def enter() -> None:
     connection = socket.socket(fileno=int(sys.argv[2]))
     connection.set_inheritable(False)
     threading.Thread(target=_end_with_parent, args=(connection,), daemon=True).start()
+    guard_onnxruntime()
     __import__(sys.argv[1], fromlist=["main"]).main(Channel(connection))
 
 

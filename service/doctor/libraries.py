@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from engines.cpu.offline_cores import ALL_CORES_ON
 from service.doctor.findings import Finding, Level, from_message
 from service.doctor.machine import Machine
 from service.doctor.probes import Probe
 from service.telemetry.hardware import NVIDIA_DRIVER_FILES
 
-ALL_CORES_ON = "Choose a power mode that keeps all cores on: `sudo nvpmodel -m 0`, and reboot if it asks."
 CORE_OFF = "A power mode may have switched a core off. Try `sudo nvpmodel -m 0`, and look in `sudo dmesg`."
 REINSTALL_JETPACK = "Look in `sudo dmesg`, and install all of NVIDIA's libraries from one release."
 OLDEST_OPENCV = (4, 11)
@@ -15,6 +15,7 @@ OLDEST_OPENCV = (4, 11)
 
 def library_findings(machine: Machine) -> Iterator[Finding]:
     yield _onnxruntime(machine)
+    yield from _offline_cores(machine)
     yield _opencv(machine.probes.opencv)
     yield from _dla(machine)
     yield from _tensorrt_and_gpu(machine)
@@ -35,6 +36,15 @@ def _onnxruntime(machine: Machine) -> Finding:
     if machine.offline_cores and machine.board.is_jetson:
         remedy = f"Its Arm wheels can abort while CPU cores are offline, as {machine.offline_cores} are. {ALL_CORES_ON}"
     return _failed("ONNX Runtime", "failure", probe, remedy)
+
+
+def _offline_cores(machine: Machine) -> Iterator[Finding]:
+    if shown := machine.probes.onnxruntime.facts.get("cores_shown"):
+        text = (
+            f"CPU cores {machine.offline_cores} are offline, which makes this ONNX Runtime abort. "
+            f"Abreast avoids that by showing it only cores {shown}."
+        )
+        yield Finding("offline cores", "note", text, f"Other programs that import it still abort. {ALL_CORES_ON}")
 
 
 def _opencv(probe: Probe) -> Finding:

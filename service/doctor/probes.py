@@ -61,11 +61,12 @@ def _onnxruntime() -> dict[str, Any]:
     import numpy as np
     import onnxruntime
 
+    from engines.cpu.offline_cores import cores_shown
     from engines.cpu.session import open_session
 
     session = open_session(SHAPES_MODEL)
     session.run(None, {tensor.name: np.zeros(tensor.shape, np.float32) for tensor in session.get_inputs()})
-    return {"version": onnxruntime.__version__}
+    return {"version": onnxruntime.__version__, "cores_shown": cores_shown()}
 
 
 def _opencv() -> dict[str, Any]:

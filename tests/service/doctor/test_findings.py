@@ -196,6 +196,15 @@ def test_onnx_runtime_aborts_while_cores_are_offline(tmp_path):
     assert examination.summary == "1 failure. No model can run."
 
 
+def test_offline_cores_are_a_note_where_onnx_runtime_was_kept_from_aborting(tmp_path):
+    write_files(write_board(tmp_path, power_mode=2), {"sys/devices/system/cpu/offline": "8-11"})
+    assert "offline cores" not in look(tmp_path, WORKING)[1]
+    guarded = replace(WORKING.onnxruntime, facts={"version": "1.23.2", "cores_shown": "0-7"})
+    examination, found = look(tmp_path, replace(WORKING, onnxruntime=guarded))
+    assert "8-11 are offline" in found["offline cores"].text and "only cores 0-7" in found["offline cores"].text
+    assert not failed(examination)
+
+
 def test_power_and_clocks_are_advice(tmp_path):
     examination, found = look(write_board(tmp_path, power_mode=2, locked=False))
     assert "MODE_30W" in found["power mode"].text and "nvpmodel" in found["power mode"].remedy
