@@ -42,7 +42,7 @@ def sigmoid(values):
 
 
 def int8_product(c):
-    return int8(int8(c, SCALES["c"]) * int8(sigmoid(c), SCALES["s"]), SCALES["y"])
+    return int8(int8(c, SCALES["c"]) * sigmoid(c), SCALES["y"])
 
 
 def test_fp16_rounds_weights_and_every_activation():
@@ -58,6 +58,12 @@ def test_int8_has_a_scale_for_each_tensor_and_each_channel_of_weights():
 def test_a_node_held_in_fp16_is_rounded_to_int8_only_by_its_readers():
     expected = int8_product(half(conv(X, half(WEIGHTS))))
     assert run(SILU, precision="int8", scales=SCALES, fp16_nodes={"conv"}) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_sigmoid_that_gates_another_tensor_is_rounded_to_its_scale():
+    gate = int8(sigmoid(int8(int8_conv(), SCALES["c"])), SCALES["s"])
+    result = run([*SILU[:2], make_node("Mul", ["x", "s"], ["y"])], precision="int8", scales=SCALES)
+    assert result == pytest.approx(int8(int8(X, SCALES["x"]) * gate, SCALES["y"]), abs=1e-6)
 
 
 def test_a_tensor_without_a_scale_is_fp16():

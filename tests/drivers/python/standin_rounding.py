@@ -3,6 +3,9 @@
 A node runs in INT8 when every tensor that it reads and writes has a scale and nothing holds it in FP16. It then reads
 and writes multiples of those scales, and its weights have a scale for each output channel. Any other node has FP16
 weights and results. Sums are FP32 in both, and a convolution followed only by a ReLU is rounded once, after the ReLU.
+
+A SiLU's sigmoid is not rounded to its scale. NVIDIA's YOLOv5 (cuDLA-samples, qat2ptq.cache) gives its first sigmoids
+scales of a quarter, and loses 0.3 points of mAP on a real DLA. With four steps from 0 to 1 it would lose far more.
 """
 
 from collections import defaultdict
@@ -43,6 +46,7 @@ class _Rewrite:
             if value.type.tensor_type.elem_type == TensorProto.FLOAT and value.name not in self.constants
         }
         self.outputs = {value.name for value in graph.output}
+        self.sigmoids = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Sigmoid"}
         self.nodes = []
         self.forms = {}  # (tensor, "fp16" or "int8"): the name under which it has been rounded so
         self.added = 0
@@ -68,9 +72,12 @@ class _Rewrite:
 
     def rewrite(self, node):
         int8 = self.runs_in_int8(node)
+        gates = [name for name in node.input if node.op_type == "Mul" and self.sigmoids.get(name) in node.input]
         for index, name in enumerate(node.input):
             if name in self.activations:
-                node.input[index] = self.as_int8(name) if int8 else self.forms.get((name, "fp16"), name)
+                node.input[index] = (
+                    self.as_int8(name) if int8 and name not in gates else self.forms.get((name, "fp16"), name)
+                )
             elif name in self.constants and self.constants[name].data_type == TensorProto.FLOAT:
                 node.input[index] = self.rounded_constant(node, index, int8)
         self.nodes.append(node)

@@ -11,7 +11,7 @@ from engines.tensorrt_library import take_messages, tensorrt_logger
 STANDINS = Path(__file__).resolve().parents[2] / "drivers" / "python"
 PACKAGES = ("tensorrt", "pycuda", "cuda")
 VERSIONS = ("8.5", "8.6", "10.3", "10.13", "11.4")
-SETTINGS = ("DLA_CORES", "DLA_REJECT", "NO_GPU", "GPU_FAULT", "GPU_REPLAY_MS")
+SETTINGS = ("DLA_CORES", "DLA_REJECT", "DLA_BUILD_FAULT", "NO_GPU", "GPU_FAULT", "GPU_REPLAY_MS")
 
 
 def _unload():

@@ -1,8 +1,9 @@
 """Stands in for TensorRT. It has only the names that are needed, and each only in the versions that have it.
 
-STANDIN_TENSORRT_VERSION   8.5, 8.6, 10.3 (the default), 10.13 or 11.4
+STANDIN_TENSORRT_VERSION   8.5, 8.6, 10.3 (the default), 10.13, 11.4 or 11.4.1
 STANDIN_DLA_CORES          0, 1 or 2 (the default)
 STANDIN_DLA_REJECT         node names or operator types, separated by commas, that the DLA builder refuses
+STANDIN_DLA_BUILD_FAULT    FAULT or FAULT:NODE: builds with this node fail, though each layer is accepted; see _dla.py
 STANDIN_GPU_REPLAY_MS      a run takes this long, and an input that was seen before gets its recorded outputs
 """
 
@@ -17,7 +18,9 @@ from ._common import (
     ExecutionContextAllocationStrategy,
     ILogger,
     IProgressMonitor,
+    MemoryPoolType,
     NetworkDefinitionCreationFlag,
+    TacticSource,
     TensorFormat,
 )
 from ._network import ILayer, INetworkDefinition, ITensor, OnnxParser, ParserError
@@ -40,10 +43,12 @@ __all__ = [
     "IProgressMonitor",
     "ITensor",
     "ITimingCache",
+    "MemoryPoolType",
     "NetworkDefinitionCreationFlag",
     "OnnxParser",
     "ParserError",
     "Runtime",
+    "TacticSource",
     "TensorFormat",
 ]
 

@@ -10,11 +10,14 @@ from ._common import (
     FULL_VERSION,
     IS_8,
     IS_11,
+    LIBRARY_TACTICS,
     BuilderFlag,
     DataType,
     DeviceType,
     EngineCapability,
+    MemoryPoolType,
     Strict,
+    TacticSource,
     dla_cores,
     log_error,
     log_warning,
@@ -48,7 +51,9 @@ class IBuilderConfig(Strict):
         progress_monitor = None
 
     def __init__(self):
-        self._flags, self._tactic_sources, self._cache = {BuilderFlag.TF32}, None, None
+        self._flags, self._cache, self._pools = {BuilderFlag.TF32}, None, {}
+        # From version 10 the libraries are off unless asked for.
+        self._tactic_sources = {source for source in TacticSource if IS_8 or source.name not in LIBRARY_TACTICS}
 
     def set_flag(self, flag):
         if not isinstance(flag, BuilderFlag):
@@ -60,9 +65,15 @@ class IBuilderConfig(Strict):
     def clear_flag(self, flag):
         self._flags.discard(flag)
 
+    def get_tactic_sources(self):
+        return sum(1 << int(source) for source in self._tactic_sources)
+
     def set_tactic_sources(self, tactic_sources):
-        self._tactic_sources = tactic_sources
+        self._tactic_sources = {source for source in TacticSource if tactic_sources >> int(source) & 1}
         return True
+
+    def set_memory_pool_limit(self, pool, pool_size):
+        self._pools[MemoryPoolType(pool).name] = pool_size
 
     def create_timing_cache(self, serialized_timing_cache):
         try:
@@ -86,7 +97,6 @@ class IBuilderConfig(Strict):
         return self._cache and self._cache()
 
     def can_run_on_DLA(self, layer):
-        """As the real one, refuses constants and their reshapes, although a build folds them into their layers."""
         if layer._node is None:
             return False
         if reason := _dla.refusal(layer, layer._network()):
@@ -126,19 +136,18 @@ class Builder(Strict):
 
 
 def _build_loadable(network, config):
+    """As the real one, stops at the first layer that it cannot take. It folds no constant away."""
     _dla.check_settings(config)
-    refused = [layer for layer in network._layers if not config.can_run_on_DLA(layer)]
-    for layer in refused:
-        kind = "CONSTANT" if layer._node is None else layer._node.op_type.upper()
-        log_warning(f"Layer '{layer.name}' ({kind}): Unsupported on DLA. Switching this layer's device type to GPU.")
-    if any(layer._node is not None for layer in refused):
-        raise ValueError("Error Code 4: Internal Error (Safe DLA is enabled but not all layers are running on DLA.)")
+    for layer in network._layers:
+        if not config.can_run_on_DLA(layer):
+            raise ValueError(_dla.refusal_message(layer))
     return _dla.compile_loadable(network, config)
 
 
 def _build_engine(network, config):
-    if config._tactic_sources != 0:
-        raise _gpu.Misuse("cuDNN and cuBLAS are not there: turn the tactic sources off")
+    tactic_sources = sorted(source.name for source in config._tactic_sources)
+    if set(tactic_sources) & set(LIBRARY_TACTICS):
+        raise _gpu.Misuse("cuDNN and cuBLAS are not there: turn their tactic sources off")
     if not _gpu.is_present():
         raise ValueError("Cuda Runtime (no CUDA-capable device is detected)")
     flags = sorted(flag.name for flag in config._flags)
@@ -155,4 +164,5 @@ def _build_engine(network, config):
     )
     fp16_layers = [layer.name for layer in network._layers if getattr(layer, "precision", None) is DataType.HALF]
     settings = {"inputs": inputs, "outputs": outputs, "flags": flags, "scales": scales, "fp16_layers": fp16_layers}
+    settings |= {"tactic_sources": tactic_sources, "pools": config._pools}
     return serialize_engine(settings, network._model.SerializeToString())

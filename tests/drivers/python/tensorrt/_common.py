@@ -5,7 +5,14 @@ from enum import Enum
 
 from cuda import _gpu
 
-FULL_VERSIONS = {"8.5": "8.5.2.2", "8.6": "8.6.2", "10.3": "10.3.0", "10.13": "10.13.3.9", "11.4": "11.4.0.106"}
+FULL_VERSIONS = {
+    "8.5": "8.5.2.2",
+    "8.6": "8.6.2",
+    "10.3": "10.3.0",
+    "10.13": "10.13.3.9",
+    "11.4": "11.4.0.106",
+    "11.4.1": "11.4.1",
+}
 _wanted = os.environ.get("STANDIN_TENSORRT_VERSION") or "10.3"
 if _wanted not in FULL_VERSIONS:
     raise _gpu.Misuse(f"STANDIN_TENSORRT_VERSION must be one of {', '.join(FULL_VERSIONS)}")
@@ -45,6 +52,9 @@ BuilderFlag = _enumeration(
     PREFER_PRECISION_CONSTRAINTS=None if IS_11 else 11 if IS_8 else 10,
     DIRECT_IO=12 if IS_8 else 11,
 )
+MemoryPoolType = _enumeration("MemoryPoolType", WORKSPACE=0)
+LIBRARY_TACTICS = () if IS_11 else ("CUBLAS", "CUBLAS_LT", "CUDNN")
+TacticSource = Enumeration("TacticSource", (*LIBRARY_TACTICS, "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS"), start=0)
 Severity = _enumeration("Severity", INTERNAL_ERROR=0, ERROR=1, WARNING=2, INFO=3, VERBOSE=4)
 
 NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16"}
@@ -116,4 +126,4 @@ def log_warning(text):
 
 
 def dla_cores():
-    return int(os.environ.get("STANDIN_DLA_CORES", "2")) if VERSION <= (10, 7) else 0
+    return int(os.environ.get("STANDIN_DLA_CORES", "2")) if VERSION <= (10, 7) or VERSION == (11, 4, 1) else 0

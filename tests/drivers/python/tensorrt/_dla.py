@@ -1,11 +1,13 @@
 """What the DLA compiler accepts on Orin. Written from NVIDIA's documentation, apart from the product's own rules."""
 
+import copy
 import math
 import os
+import signal
 
 import numpy as np
 
-from ._common import IS_8, BuilderFlag, DataType, DeviceType, TensorFormat, dla_cores, numpy_name
+from ._common import IS_8, IS_11, BuilderFlag, DataType, DeviceType, TensorFormat, dla_cores, numpy_name
 
 ELEMENTWISE = {"Add", "Sub", "Mul", "Max", "Sum"} | (set() if IS_8 else {"Div", "Pow"})
 UNLIMITED = {"Relu", "Sigmoid", "Tanh", "LeakyRelu", "Abs", "BatchNormalization"} | (
@@ -16,10 +18,23 @@ NEAREST_MODES = {
     ("half_pixel", "round_prefer_floor"),
     ("half_pixel", "round_prefer_ceil"),
 }
+BUILD_FAULTS = {
+    "split": "Error Code 2: Internal Error (Safety certified DLA should only have one graph for the whole network.)",
+    "error": "Error Code 10: Internal Error (Could not find any implementation for node {ForeignNode[first...last]}.)",
+}
 
 
 def _within(values, low, high):
     return all(low <= value <= high for value in values)
+
+
+def refusal_message(layer):
+    """As users have reported it: NVIDIA-AI-IOT/cuDLA-samples issue 19 for version 8, and on JetPack 6 for 10.3."""
+    if IS_8:
+        return f"DLA Standalone is enabled but layer: '{layer.name}' is not supported on DLA."
+    if layer._node is None:
+        return f"layer '{layer.name}' is not supported on DLA"
+    return f"Layer '{layer.name}' is not supported on DLA but GPU fallback is not enabled."
 
 
 def refusal(layer, network):
@@ -34,7 +49,8 @@ def refusal(layer, network):
     is_matrix = node.op_type in ("Gemm", "MatMul")
     if not all((len(shape) == 4 or is_matrix) and _within(shape, 1, 8192) for shape in shapes):
         return "DLA takes only four static dimensions of at most 8192."
-    if any(tensor.dtype.name not in ("FLOAT", "HALF", "INT8") for tensor in layer._inputs + layer._outputs):
+    types = ("HALF", "INT8") if IS_11 else ("FLOAT", "HALF", "INT8")  # strong typing lowers nothing
+    if any(tensor.dtype.name not in types for tensor in _activations(layer, network)):
         return "DLA only supports FP16 and Int8 precision type."
     attributes = {item.name: get_attribute_value(item) for item in node.attribute}
     attributes = {name: value.decode() if isinstance(value, bytes) else value for name, value in attributes.items()}
@@ -103,27 +119,28 @@ def check_settings(config):
         raise ValueError("DLA_STANDALONE needs the DLA as the default device, and a core that exists.")
     if BuilderFlag.GPU_FALLBACK in config._flags or BuilderFlag.DIRECT_IO not in config._flags:
         raise ValueError("DLA_STANDALONE needs DIRECT_IO, and cannot have GPU_FALLBACK.")
-    if not config._flags & {BuilderFlag.FP16, BuilderFlag.INT8}:
+    if not IS_11 and not config._flags & {BuilderFlag.FP16, BuilderFlag.INT8}:
         raise ValueError("The DLA needs FP16 or INT8.")
 
 
 def compile_loadable(network, config):
     from standin_loadable import write_loadable
 
-    is_int8 = BuilderFlag.INT8 in config._flags
+    flags, layers = {flag.name for flag in config._flags}, network._layers
+    is_int8 = "INT8" in flags
     scales = {name: tensor._scale for name, tensor in network._tensors.items() if tensor._scale and is_int8}
-    layers = [layer for layer in network._layers if layer._node is not None]
-    obeyed = BuilderFlag.OBEY_PRECISION_CONSTRAINTS in config._flags
+    obeyed = "OBEY_PRECISION_CONSTRAINTS" in flags
     fp16_nodes = [layer.name for layer in layers if obeyed and layer.precision is DataType.HALF]
+    _inject_fault(layers, fp16_nodes)
     int8_layers = [
         layer
         for layer in layers
         if layer.name not in fp16_nodes and all(tensor.name in scales for tensor in _activations(layer, network))
     ]
-    if len(int8_layers) < len(layers) and BuilderFlag.FP16 not in config._flags:
+    if is_int8 and len(int8_layers) < len(layers) and "FP16" not in flags:
         raise ValueError("Some layers have no INT8 scales, and FP16 is off.")
     for layer in int8_layers:
-        _check_shared_scales(layer, layers, network)
+        _check_shared_scales(layer, network)
     for tensor in network._inputs:
         if _format(tensor) == "DLA_HWC4":
             _check_image_input(tensor, [layer for layer in layers if tensor in layer._inputs], int8_layers)
@@ -131,8 +148,36 @@ def compile_loadable(network, config):
         [(tensor.name, tensor.shape, numpy_name(tensor.dtype), _format(tensor)) for tensor in tensors]
         for tensors in (network._inputs, network._outputs)
     )
-    graph, precision = network._model.SerializeToString(), "int8" if is_int8 else "fp16"
+    graph, precision = _in_fp32(network._model).SerializeToString(), "int8" if is_int8 else "fp16"
     return write_loadable(graph, inputs, outputs, precision=precision, scales=scales, fp16_nodes=fp16_nodes)
+
+
+def _inject_fault(layers, fp16_nodes):
+    """`split` and `error` fail in the words above, `crash` as in TensorRT issue 2190, and `mixed` is an `error` in
+    those INT8 builds that hold more than convolutions in FP16."""
+    fault, _, node = os.environ.get("STANDIN_DLA_BUILD_FAULT", "").partition(":")
+    if not fault or (node and node not in [layer.name for layer in layers]):
+        return
+    if fault == "crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if fault != "mixed":
+        raise ValueError(BUILD_FAULTS[fault])
+    if any(layer.name in fp16_nodes and layer._node.op_type != "Conv" for layer in layers):
+        raise ValueError(BUILD_FAULTS["error"])
+
+
+def _in_fp32(model):
+    """The stand-in DLA takes an FP32 graph, and rounds by itself."""
+    from onnx import TensorProto, numpy_helper
+
+    model = copy.deepcopy(model)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    for value in (*model.graph.input, *model.graph.value_info, *model.graph.output):
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    return model
 
 
 def _activations(layer, network):
@@ -146,12 +191,10 @@ def _format(tensor):
     return names[0]
 
 
-def _check_shared_scales(layer, layers, network):
+def _check_shared_scales(layer, network):
     op, sharing = layer._node.op_type, _activations(layer, network)
     if op in ELEMENTWISE:
-        # A sigmoid computes in FP16, so its product with another tensor has only one INT8 input.
-        gates = [other._outputs[0] for other in layers if op == "Mul" and other._node.op_type == "Sigmoid"]
-        sharing = [tensor for tensor in sharing[:-1] if tensor not in gates]
+        sharing = sharing[:-1]
     elif op not in ("MaxPool", "AveragePool", "Concat"):
         return
     if not all(math.isclose(tensor._scale, sharing[0]._scale, rel_tol=1e-5) for tensor in sharing):

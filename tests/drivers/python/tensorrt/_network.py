@@ -149,10 +149,17 @@ class OnnxParser(Strict):
                 inputs.append(self._tensor(name))
             elif node.op_type in CONSTANT_LAYER_OPS:
                 inputs.append(self._add_helper("Shuffle", [self._add_helper("Constant", [], name)]))
+            elif node.op_type == "Slice" and name in node.input[1:3] and self._is_dynamic_slice(node):
+                inputs.append(self._add_helper("Cast", [self._add_helper("Constant", [], name)]))
         outputs = [self._tensor(name) for name in node.output if name]
         layer = ILayer(node.name or f"node_of_{node.output[0]}", inputs, outputs, node)
         layer._network = weakref.ref(self._network)
         self._network._layers.append(layer)
+
+    def _is_dynamic_slice(self, node):
+        """From version 10, the parser reads a slice's bounds at once only if they are INT32."""
+        starts = self._network._constants.get(node.input[1])
+        return not IS_8 and (starts is None or starts.dtype != np.int32)
 
     def _add_helper(self, kind, inputs, name=None):
         unnamed = f"(Unnamed Layer* {self._network.num_layers}) [{kind}]"
