@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 from engines.devices import DeviceKind
-from engines.errors import BuildError, LayersRejected
 from engines.graph.files import source_files
 from engines.plan import Artifact, Plan, Recipe
 from engines.store import Store, file_digest, key_digest
@@ -31,8 +30,14 @@ def build_artifact(
 
     def make(folder: Path) -> None:
         progress(f"building for the {kind.upper()} in {recipe.precision.upper()}")
+        if kind != "cpu":
+            from engines.tensorrt_building import check_precision
+
+            check_precision(recipe.precision)
         if kind == "dla":
-            _make_loadable(recipe, folder, progress)
+            from engines.dla.attempts import plan_and_build
+
+            plan_and_build(recipe, folder, progress)
             return
         from engines.graph.planner import make_plan
 
@@ -63,26 +68,6 @@ def toolchain(kind: DeviceKind) -> dict[str, str]:
 
         return gpu_identity()
     return {}
-
-
-def _make_loadable(recipe: Recipe, folder: Path, progress: Progress) -> None:
-    from engines.dla.builder import build_loadable
-    from engines.graph.planner import make_plan
-
-    rejected: dict[str, str] = {}
-    while True:
-        plan = make_plan(recipe, "dla", folder, rejected=rejected)
-        try:
-            build_loadable(plan, folder, folder, progress=progress)
-        except LayersRejected as error:
-            if error.reasons.keys() <= rejected.keys():
-                raise BuildError(f'{error} No cut avoids that. Put the model on the GPU: devices = ["gpu"].') from error
-            progress(f"{error} Cutting before that and trying again")
-            rejected |= error.reasons
-            for stale in folder.iterdir():
-                stale.unlink()
-        else:
-            return
 
 
 def _calibration_digest(source: Path | None) -> str | None:

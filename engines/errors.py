@@ -30,6 +30,10 @@ class LayersRejected(BuildError):
         return f"TensorRT will not run {', '.join(self.reasons)} on the DLA."
 
 
+class GraphRejected(BuildError):
+    """TensorRT cannot keep the whole graph on the DLA, and does not say which layer is the cause."""
+
+
 class DeviceUnavailable(AbreastError):
     """The device, or a library that it needs, is not on this machine."""
 

@@ -118,6 +118,7 @@ class Plan(Record):
     fp16_nodes: tuple[str, ...] = ()  # INT8: nodes that stay FP16
     moved: tuple[MovedNode, ...] = ()
     rewrites: tuple[str, ...] = ()  # a sentence each
+    warnings: tuple[str, ...] = ()  # what the user should hear at every start
     device_macs: int = 0
     total_macs: int = 0
     traffic_bytes: int = 0  # estimated DRAM traffic of one run on the device

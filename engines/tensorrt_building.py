@@ -9,12 +9,13 @@ from typing import Any
 import onnx
 
 from engines.errors import BuildError
-from engines.plan import Plan
+from engines.plan import Plan, Precision
 from engines.tensorrt_library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     import_tensorrt,
     summarize,
     take_messages,
+    takes_int8_scales,
     tensorrt_logger,
     tensorrt_version,
 )
@@ -22,12 +23,27 @@ from engines.tensorrt_library import (
 Progress = Callable[[str], None]
 
 PROGRESS_INTERVAL_S = 10.0
+LIBRARY_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")  # they would cost the lane hundreds of megabytes
+WORKSPACE_BYTES = 1 << 30  # the default is all memory, which on a Jetson is also the system's
 
 
 def create_config(builder: Any) -> Any:
-    config = builder.create_builder_config()
-    config.set_tactic_sources(0)  # cuDNN and cuBLAS would cost the lane hundreds of megabytes
+    trt, config = import_tensorrt(), builder.create_builder_config()
+    libraries = sum(
+        1 << int(source) for name, source in trt.TacticSource.__members__.items() if name in LIBRARY_TACTICS
+    )
+    config.set_tactic_sources(config.get_tactic_sources() & ~libraries)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE_BYTES)
     return config
+
+
+def check_precision(precision: Precision) -> None:
+    """Before the time that calibration takes."""
+    if precision == "int8" and not takes_int8_scales(version := import_tensorrt().__version__):
+        raise BuildError(
+            f"TensorRT {version} takes no INT8 scales from a calibration. "
+            'Set precision to "fp16", or use TensorRT 10 or older, which JetPack 6 has.'
+        )
 
 
 class ParsedNetwork:
@@ -51,7 +67,6 @@ class ParsedNetwork:
         self.outputs = [self.network.get_output(index) for index in range(self.network.num_outputs)]
         self.layers = [self.network.get_layer(index) for index in range(self.network.num_layers)]
         self.node_names = _node_names(self.layers, model.graph)  # a layer each
-        self.helpers = _helpers(self.layers)  # a layer each: whether it only supplies a constant
 
     def _parser_error(self, model: onnx.ModelProto) -> str:
         if not self._parser.num_errors:
@@ -76,7 +91,7 @@ class ParsedNetwork:
             scale = scales.get(tensor.name)
             if scale is not None and not tensor.set_dynamic_range(-127 * scale, 127 * scale):
                 raise BuildError(f"TensorRT refuses the INT8 scale {scale} of {tensor.name}. Calibrate again.")
-        for layer, node, is_helper in zip(self.layers, self.node_names, self.helpers, strict=True):
+        for layer, node, is_helper in zip(self.layers, self.node_names, _helpers(self.layers), strict=True):
             if node in plan.fp16_nodes and not is_helper:
                 layer.precision = trt.DataType.HALF
 
@@ -105,6 +120,7 @@ def _node_names(layers: list[Any], graph: onnx.GraphProto) -> list[str | None]:
 
 
 def _helpers(layers: list[Any]) -> list[bool]:
+    """For each layer, whether it only supplies a constant."""
     constants: set[str] = set()
     helpers = []
     for layer in layers:

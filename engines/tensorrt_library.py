@@ -40,20 +40,23 @@ def import_tensorrt() -> Any:
         import tensorrt
     except (ImportError, OSError) as error:
         raise DeviceUnavailable(_explain_import(error)) from error
-    if _version(tensorrt) < OLDEST_VERSION:
+    if _numbers(tensorrt.__version__) < OLDEST_VERSION:
         raise DeviceUnavailable(
             f"TensorRT {tensorrt.__version__} is too old. Install 8.5 or newer, which JetPack has from 5.1."
         )
     return tensorrt
 
 
-def tensorrt_version() -> tuple[int, int]:
-    return _version(import_tensorrt())
+def tensorrt_version() -> tuple[int, ...]:
+    return _numbers(import_tensorrt().__version__)
 
 
-def _version(trt: Any) -> tuple[int, int]:
-    major, minor = re.findall(r"\d+", trt.__version__)[:2]
-    return int(major), int(minor)
+def takes_int8_scales(version: str) -> bool:
+    return _numbers(version) < FIRST_WITHOUT_PRECISION_FLAGS
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _explain_import(error: Exception) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.devices import Device, DeviceKind
-from engines.errors import AbreastError, DeviceUnavailable, DoesNotFitDla
+from engines.errors import AbreastError, BuildError, DeviceUnavailable, DoesNotFitDla
 from engines.plan import Artifact, Recipe
 from service.children import call_in_child
 from service.config import Config, ModelConfig
@@ -42,6 +42,8 @@ def place(config: Config) -> list[Placement]:
         if replicas[0].notes:
             devices = ", ".join(str(replica.device) for replica in replicas)
             log.warning("%s runs on %s. %s", name, devices, " ".join(replicas[0].notes))
+        for warning in dict.fromkeys(warning for replica in replicas for warning in replica.artifact.plan.warnings):
+            log.warning("%s: %s", name, warning)
     return placements
 
 
@@ -106,7 +108,7 @@ def _place_one(
         try:
             lanes = workshop.lanes_of(device)
             artifact = workshop.build(model.recipe(), device.kind, lambda text: progress(f"{name}: {text}"))
-        except (DeviceUnavailable, DoesNotFitDla) as error:
+        except (DeviceUnavailable, DoesNotFitDla, BuildError) as error:
             obstacles[device] = error
             return
         for lane in lanes:
@@ -115,11 +117,9 @@ def _place_one(
     for device in dict.fromkeys(model.devices or _BEST_FIRST):
         if model.devices or not artifacts:
             try_device(device)
-    none_exists = all(isinstance(obstacle, DeviceUnavailable) for obstacle in obstacles.values())
-    if not artifacts and none_exists and model.fallback:
+    if not artifacts and model.fallback and model.fallback not in obstacles:
         try_device(model.fallback)
     notes = tuple(f"Not on {device}: {obstacle}" for device, obstacle in obstacles.items())
     if not artifacts:
-        remedy = 'Name another device, or set fallback = "cpu".' if none_exists else 'Name "gpu" or "cpu" in devices.'
-        raise AbreastError(f"{' '.join(notes)} {remedy}")
+        raise AbreastError(" ".join([*notes, 'Name another device, or set fallback = "cpu".']))
     return [Placement(name, device, artifact, model, notes) for device, artifact in artifacts.items()]

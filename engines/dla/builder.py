@@ -1,37 +1,33 @@
 """Compiles a plan's graph into a loadable for cuDLA. TensorRT is the only front end to the DLA compiler."""
 
 import re
+from bisect import bisect_left
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from engines.dla.engine import LOADABLE_FILE
-from engines.errors import BuildError, DeviceUnavailable, LayersRejected
+from engines.dla.refusals import explain_failure
+from engines.errors import BuildError, DeviceUnavailable
+from engines.graph.layouts import dla_output
+from engines.graph.network import Network
 from engines.plan import DEVICE_GRAPH_FILE, Plan
-from engines.tensorrt_building import ParsedNetwork, Progress, create_config, run_build
+from engines.tensorrt_building import ParsedNetwork, Progress, check_precision, create_config, run_build
 from engines.tensorrt_library import (
-    Message,
+    FIRST_WITHOUT_PRECISION_FLAGS,
     create_builder,
     create_runtime,
     import_tensorrt,
-    summarize,
     take_messages,
     tensorrt_type,
     tensorrt_version,
 )
 
-NEWEST_VERSION = (10, 7)
+FIRST_WITHOUT_DLA, FIRST_WITH_DLA_AGAIN = (10, 8), (11, 4, 1)
 L4T_RELEASE_FILE = Path("/etc/nv_tegra_release")
 SOC_FILE = Path("/proc/device-tree/compatible")
-
-# How the versions word a refusal in a build's log.
-REFUSALS = re.compile(
-    r"Layer '(.+)' \(\w+\): Unsupported on DLA"
-    r"|layer (.+) is not supported on DLA"
-    r"|Validation failed for DLA layer: (.+?)\.(?: |$)"
-)
-LAYERS_LEFT_OFF = re.compile(r"not all layers are running on DLA|fall ?back is not enabled", re.IGNORECASE)
 
 
 def builder_identity() -> dict[str, str]:
@@ -44,36 +40,75 @@ def builder_identity() -> dict[str, str]:
 
 
 def build_loadable(plan: Plan, plan_folder: Path, out: Path, *, progress: Progress = lambda text: None) -> None:
-    """Writes the loadable into `out`. Raises LayersRejected where the graph must be cut earlier."""
+    """Writes the loadable into `out`. Raises LayersRejected or GraphRejected where the graph must be cut earlier."""
+    loadable = _compile(plan, onnx.load(plan_folder / DEVICE_GRAPH_FILE), progress)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / LOADABLE_FILE).write_bytes(loadable)
+
+
+def first_rejected_node(plan: Plan, plan_folder: Path, progress: Progress) -> str:
+    """For a graph that TensorRT rejects as a whole: the node that ends the shortest beginning which it rejects too."""
+    graph = Network.from_model(onnx.load(plan_folder / DEVICE_GRAPH_FILE))
+
+    def fails_with(last: int) -> bool:
+        progress(f"Trying the first {last + 1} of {len(graph.nodes)} layers.")
+        read_later = {*graph.outputs, *(name for node in graph.nodes[last + 1 :] for name in node.reads)}
+        crossing = [name for node in graph.nodes[: last + 1] for name in node.outputs if name in read_later]
+        part = plan.model_copy(update={"outputs": tuple(dla_output(graph, name) for name in crossing)})
+        try:
+            _compile(part, graph.between(graph.inputs, crossing).to_model(), lambda text: None)
+        except BuildError:
+            return True
+        return False
+
+    return graph.nodes[bisect_left(range(len(graph.nodes) - 1), True, key=fails_with)].name
+
+
+def _compile(plan: Plan, model: onnx.ModelProto, progress: Progress) -> bytes:
     trt = _import_tensorrt_with_dla()
     if plan.precision == "fp32":
         raise BuildError('The DLA has no FP32. Set precision to "fp16" or "int8", or use another device.')
+    check_precision(plan.precision)
+    has_flags = tensorrt_version() < FIRST_WITHOUT_PRECISION_FLAGS
     builder = create_builder()
-    parsed = ParsedNetwork(builder, onnx.load(plan_folder / DEVICE_GRAPH_FILE))
+    parsed = ParsedNetwork(builder, model if has_flags else _in_half(model))
     config = create_config(builder)
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = 0  # a loadable runs on either
     config.engine_capability = trt.EngineCapability.DLA_STANDALONE
     config.set_flag(trt.BuilderFlag.DIRECT_IO)
-    parsed.set_precision(config, plan, trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if has_flags:
+        parsed.set_precision(config, plan, trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     specs = {spec.name: spec for spec in plan.inputs + plan.outputs}
     for tensor in parsed.inputs + parsed.outputs:
-        tensor.dtype = tensorrt_type(specs[tensor.name].dtype)
+        if has_flags:
+            tensor.dtype = tensorrt_type(specs[tensor.name].dtype)
         tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, specs[tensor.name].layout.upper()))
 
     loadable = run_build(builder, parsed, config, f"the {plan.precision.upper()} DLA loadable", progress)
     if loadable is None:
-        raise _explain_failure(parsed, config, take_messages())
-    out.mkdir(parents=True, exist_ok=True)
-    (out / LOADABLE_FILE).write_bytes(loadable)
+        raise explain_failure(parsed, config, take_messages())
+    return loadable
+
+
+def _in_half(model: onnx.ModelProto) -> onnx.ModelProto:
+    """FP16 from the inputs to the outputs, with no cast. ONNX allows only FP32 for a Resize's scales."""
+    graph = Network.from_model(model)
+    scales = {name for node in graph.nodes if node.op == "Resize" for name in node.inputs[2:3]}
+    for name, dtype in list(graph.dtypes.items()):
+        if dtype == np.float32 and name not in scales:
+            graph.dtypes[name] = np.dtype(np.float16)
+            if name in graph.constants:
+                graph.set_constant(name, graph.constants[name].astype(np.float16))
+    return graph.to_model()
 
 
 def _import_tensorrt_with_dla() -> Any:
     trt = import_tensorrt()
-    if tensorrt_version() > NEWEST_VERSION:
+    if FIRST_WITHOUT_DLA <= tensorrt_version() < FIRST_WITH_DLA_AGAIN:
         raise DeviceUnavailable(
-            f"DLA loadables need TensorRT 10.7 or older, and this is {trt.__version__}. "
-            'Use JetPack 5.1 to 6.2, or run the model on "gpu".'
+            f"DLA loadables need TensorRT 10.7 or older, and this is {trt.__version__}. The DLA is back in 11.4.1. "
+            'Use JetPack 6, or 7.2.2 on an AGX Orin, or run the model on "gpu".'
         )
     if create_runtime().num_DLA_cores < 1:
         raise DeviceUnavailable(
@@ -89,34 +124,3 @@ def _find(path: Path, pattern: str) -> str:
     except OSError:
         match = None
     return match[0] if match else "unknown"
-
-
-def _explain_failure(parsed: ParsedNetwork, config: Any, messages: list[Message]) -> BuildError:
-    logged = {
-        next(filter(None, match.groups())): message.text
-        for message in messages
-        if (match := REFUSALS.search(message.text))
-    }
-    refused: dict[str, str] = {}
-    refused_constants: dict[str, str] = {}
-    for layer, node, is_helper in zip(parsed.layers, parsed.node_names, parsed.helpers, strict=True):
-        reason = _refusal(config, layer) or logged.get(layer.name)
-        if reason and node:
-            (refused_constants if is_helper else refused).setdefault(node, reason)
-    # Constants and their reshapes are refused one by one even where the build folds them away, so they come last.
-    if not refused and any(LAYERS_LEFT_OFF.search(message.text) for message in messages):
-        refused = refused_constants
-    if refused:
-        return LayersRejected(refused)
-    return BuildError(
-        f"TensorRT could not build the DLA loadable ({summarize(messages)}). "
-        'Try another precision or a smaller input, or run the model on "gpu".'
-    )
-
-
-def _refusal(config: Any, layer: Any) -> str | None:
-    take_messages()
-    if config.can_run_on_DLA(layer):
-        return None
-    reasons = [message.text.removeprefix(f"{layer.name}: ") for message in take_messages()]
-    return reasons[0] if reasons else "TensorRT does not run this layer on the DLA."

@@ -10,7 +10,7 @@ from engines.gpu.manifest import ENGINE_FILE, Binding, Manifest
 from engines.gpu.timing_cache import TimingCache
 from engines.gpu.wrapping import wrap_graph
 from engines.plan import DEVICE_GRAPH_FILE, Plan
-from engines.tensorrt_building import ParsedNetwork, Progress, create_config, run_build
+from engines.tensorrt_building import ParsedNetwork, Progress, check_precision, create_config, run_build
 from engines.tensorrt_library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     NUMPY_TYPES,
@@ -31,11 +31,7 @@ def build_engine(
     """Writes the engine and its manifest into `out`. `timing_cache` should be one file a GPU and TensorRT version."""
     trt = import_tensorrt()
     has_flags = tensorrt_version() < FIRST_WITHOUT_PRECISION_FLAGS
-    if plan.precision == "int8" and not has_flags:
-        raise BuildError(
-            f"TensorRT {trt.__version__} takes no INT8 scales from a calibration. "
-            'Set precision to "fp16", or use TensorRT 10 or older.'
-        )
+    check_precision(plan.precision)
     wrapped = wrap_graph(onnx.load(plan_folder / DEVICE_GRAPH_FILE), plan)
     builder = create_builder()
     convert = plan.precision == "fp16" and not has_flags

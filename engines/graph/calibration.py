@@ -6,7 +6,7 @@ network is then tried with wider and narrower scales, and keeps those that chang
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,12 +57,10 @@ def calibrate(network: Network, reading: Reading, groups: Sequence[Group], files
     """A scale for each group. The groups are in the order in which the network computes them."""
     image = reading.image
     assert image is not None
-    counts = _histograms(network, groups, (_load(path, image) for path in files))
+    sources = [name for group in groups for name in group.sources]
+    histograms = _histograms(network, sources, (_load(path, image) for path in files))
     consumers = network.consumers()
-    ranges = []
-    for group, histogram in zip(groups, counts, strict=True):
-        kind = activation_after(consumers, group.sources[0]) if len(group.tensors) == 1 else None
-        ranges.append(_least_error_range(group, histogram, _ACTIVATIONS.get(kind or "", lambda x: x)))
+    ranges = [_least_error_range({name: histograms[name] for name in group.sources}, consumers) for group in groups]
 
     trial = _Trial(network, reading, [_load(path, image) for path in spread_over(files, TRIAL_IMAGES)])
     scales = []
@@ -83,15 +81,14 @@ def _load(path: Path, image: ImageInput) -> Array:
         raise ModelError(f"The calibration image {path} cannot be read; replace or remove it. {error}") from error
 
 
-def _histograms(network: Network, groups: Sequence[Group], inputs: Iterable[Array]) -> Array:
-    run = Runner(network.between(network.inputs, [name for group in groups for name in group.sources]), THREADS)
-    counts = np.zeros((len(groups), len(_BIN_CENTRES)), np.int64)
+def _histograms(network: Network, names: Sequence[str], inputs: Iterable[Array]) -> dict[str, Array]:
+    run = Runner(network.between(network.inputs, names), THREADS)
+    histograms = {name: np.zeros(len(_BIN_CENTRES), np.int64) for name in names}
     for values in inputs:
         tensors = run({network.inputs[0]: values})
-        for histogram, group in zip(counts, groups, strict=True):
-            for name in group.sources:
-                histogram += np.bincount(tensors[name].reshape(-1).view(np.uint16)[1::2], minlength=len(histogram))
-    return counts
+        for name, counts in histograms.items():
+            counts += np.bincount(tensors[name].reshape(-1).view(np.uint16)[1::2], minlength=len(counts))
+    return histograms
 
 
 def _sigmoid(x: Array) -> Array:
@@ -106,16 +103,20 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _least_error_range(group: Group, histogram: Array, after: Callable[[Array], Array]) -> tuple[float, float]:
-    """The bound that costs least in clipping and rounding together, and the largest magnitude seen."""
-    values, counts = _BIN_CENTRES[histogram > 0].astype(np.float64), histogram[histogram > 0]
-    if not np.isfinite(values).all():
-        raise ModelError(f"{group.sources[0]} is not finite on the calibration images. Check the model and preprocess.")
-    largest = max(float(np.abs(values).max()), _LEAST_RANGE)
+def _least_error_range(histograms: Mapping[str, Array], consumers: Mapping[str, list[Node]]) -> tuple[float, float]:
+    """The bound that costs these tensors least in clipping and rounding together, and the largest magnitude seen."""
+    seen = {name: _BIN_CENTRES[counts > 0].astype(np.float64) for name, counts in histograms.items()}
+    for name, values in seen.items():
+        if not np.isfinite(values).all():
+            raise ModelError(f"{name} is not finite on the calibration images. Check the model and preprocess.")
+    largest = max(_LEAST_RANGE, *(float(np.abs(values).max()) for values in seen.values()))
     bounds = largest * np.geomspace(1 / 32, 1, 64)[:, None]
-    clipped = np.clip(values, -bounds, bounds)
-    rounding = np.minimum(bounds / STEPS / np.sqrt(12), np.abs(values))
-    errors = sum((after(clipped + sign * rounding) - after(values)) ** 2 for sign in (-1, 1)) @ counts
+    errors = np.zeros(len(bounds))
+    for (name, values), counts in zip(seen.items(), histograms.values(), strict=True):
+        after = _ACTIVATIONS.get(activation_after(consumers, name) or "", lambda x: x)
+        clipped = np.clip(values, -bounds, bounds)
+        rounding = np.minimum(bounds / STEPS / np.sqrt(12), np.abs(values))
+        errors += sum((after(clipped + sign * rounding) - after(values)) ** 2 for sign in (-1, 1)) @ counts[counts > 0]
     return float(bounds[np.argmin(errors), 0]), largest
 
 

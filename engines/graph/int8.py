@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from engines.devices import DeviceKind
 from engines.errors import ModelError
 from engines.graph.calibration import MOST_IMAGES, calibrate, image_files, spread_over
 from engines.graph.costs import multiply_adds
 from engines.graph.network import RESHAPES, Network, Node
 from engines.graph.rules import FP16_ONLY, PRODUCTS
 from engines.graph.scale_cache import read_scale_cache
-from engines.graph.sharing import STEPS, Group, activation_after, real_tensors, scale_groups
+from engines.graph.sharing import STEPS, Group, activation_after, real_tensors, scale_groups, silus
 from engines.graph.tasks import Reading
 from engines.plan import Recipe
 
@@ -28,17 +29,27 @@ class Quantisation:
 
 
 def quantise(
-    network: Network, device: Network, reading: Reading, recipe: Recipe, lifted: Mapping[str, float]
+    network: Network,
+    device: Network,
+    reading: Reading,
+    recipe: Recipe,
+    lifted: Mapping[str, float],
+    target: DeviceKind,
+    head_only: bool = False,
 ) -> Quantisation:
-    """`device` is the part of `network` to quantise, and `lifted` holds the scales of a Q/DQ model."""
-    held = _named_nodes(network, recipe.fp16_layers) | (set() if reading.task == "raw" else _head_nodes(network))
-    held |= _gates(network)
-    layers = [node for node in device.nodes if node not in held and node.op not in FP16_ONLY]
-    if not any(multiply_adds(network, node) for node in layers):
+    """`device` is the part of `network` to quantise, and `lifted` holds the scales of a Q/DQ model.
+
+    With `head_only`, no layer stays FP16 for the sake of accuracy but the head and those that the user names.
+    """
+    head = set() if reading.task == "raw" else _head_nodes(network)
+    required = head | _named_nodes(network, recipe.fp16_layers)
+    sensitive = set() if head_only else _before_head(network, head) | _gates(network)
+    layers = _int8_layers(network, device, required | sensitive) or _int8_layers(network, device, required)
+    if not layers:
         raise ModelError(
             'No layer is left for INT8: the last ones and those in fp16_layers stay FP16. Set precision = "fp16".'
         )
-    groups = scale_groups(network, layers)
+    groups = scale_groups(network, layers, target)
     source = recipe.calibration
     if source is None and not lifted:
         raise ModelError(
@@ -79,6 +90,17 @@ def quantise(
     )
 
 
+def _int8_layers(network: Network, device: Network, held: set[Node]) -> list[Node]:
+    """None unless one has weights. A SiLU is held whole and with its convolution, which the DLA computes as one."""
+    producers = network.producers()
+    for sigmoid, product in silus(network):
+        if sigmoid in held or product in held:
+            before = producers.get(sigmoid.inputs[0])
+            held = held | {sigmoid, product} | ({before} if before and multiply_adds(network, before) else set())
+    layers = [node for node in device.nodes if node not in held and node.op not in FP16_ONLY]
+    return layers if any(multiply_adds(network, node) for node in layers) else []
+
+
 def _tensors(network: Network, node: Node) -> list[str]:
     return real_tensors(network, [*node.reads, *node.outputs])
 
@@ -99,35 +121,32 @@ def _named_nodes(network: Network, patterns: Sequence[str]) -> set[Node]:
 
 
 def _head_nodes(network: Network) -> set[Node]:
-    """The last layers with weights, all that follows them, and a SiLU or an average just before them."""
+    """The last layers with weights, and all that follows them."""
 
     def has_weights(node: Node) -> bool:
         # Anchor-free heads decode with a fixed convolution that gives one channel, which is no layer in this sense.
         return multiply_adds(network, node) > 0 and (node.op != "Conv" or network.shapes[node.outputs[0]][1] > 1)
 
     feeds = [name for node in network.nodes if has_weights(node) for name in node.reads]
-    head = set(network.nodes) - set(network.between(network.inputs, feeds).nodes)
-    # The head reads FP16 anyway, so rounding just before it would save nothing. After a SiLU that blurs the boxes,
-    # and an average would share its input's scale, which is far too coarse for it.
-    consumers = network.consumers()
+    return set(network.nodes) - set(network.between(network.inputs, feeds).nodes)
+
+
+def _before_head(network: Network, head: set[Node]) -> set[Node]:
+    """A SiLU, whose rounding would blur the boxes, or an average, for which its input's scale is far too coarse."""
+    consumers, held = network.consumers(), set(head)
     for node in reversed(network.nodes):
-        if node.op in _AVERAGES | RESHAPES and head.issuperset(consumers[node.outputs[0]]):
-            head.add(node)
-    silus = [consumers[name][-1] for name in network.producers() if activation_after(consumers, name) == "SiLU"]
-    return head | {node for node in silus if head.intersection(consumers[node.outputs[0]])}
+        if node.op in _AVERAGES | RESHAPES and held.issuperset(consumers[node.outputs[0]]):
+            held.add(node)
+    return held | {product for _, product in silus(network) if held.intersection(consumers[product.outputs[0]])}
 
 
 def _gates(network: Network) -> set[Node]:
     """Products of unlike tensors, as in HardSwish. In INT8 they would share one scale, and the smaller would vanish.
 
-    SiLU is spared, since the DLA computes a sigmoid in FP16.
+    SiLU is spared, since the DLA does not round its sigmoid.
     """
-    sigmoids = {node.outputs[0] for node in network.nodes if node.op == "Sigmoid"}
-    return {
-        node
-        for node in network.nodes
-        if node.op in PRODUCTS and len(set(network.variables(node)) - (sigmoids if node.op == "Mul" else set())) > 1
-    }
+    products = {node for node in network.nodes if node.op in PRODUCTS and len(set(network.variables(node))) > 1}
+    return products - {product for _, product in silus(network)}
 
 
 def _bounded_scales(network: Network, reading: Reading, groups: Sequence[Group]) -> dict[str, float]:
@@ -147,21 +166,24 @@ def _complete(
     network: Network, reading: Reading, groups: Sequence[Group], given: Mapping[str, float]
 ) -> dict[str, float]:
     """Makes given scales obey the sharing rules, and infers those that quantisers leave out before activations."""
-    scales = {name: scale for name, scale in given.items() if name in network.shapes}
-    bounded = _bounded_scales(network, reading, groups)
     # A sigmoid's range is known; converters that copy a neighbour's scale onto it would leave it a few steps.
+    sigmoids = {node.outputs[0] for node in network.nodes if node.op == "Sigmoid"}
+    scales = {name: scale for name, scale in given.items() if name in network.shapes and name not in sigmoids}
+    bounded = _bounded_scales(network, reading, groups)
     scales |= {name: scale for name, scale in bounded.items() if name not in network.inputs or name not in scales}
+    floors = {sigmoid.inputs[0]: SILU_FLOOR / STEPS for sigmoid, _ in silus(network) if sigmoid.inputs[0] not in scales}
     consumers = network.consumers()
     count = -1
     while count != len(scales):
         count = len(scales)
         for group in groups:
             if known := [scales[name] for name in group.tensors if name in scales]:
-                scales.update(dict.fromkeys(group.tensors, max(known)))
+                least = max(floors.get(name, 0) for name in group.tensors)
+                scales.update(dict.fromkeys(group.tensors, max(least, *known)))
         for name in (name for group in groups for name in group.tensors if consumers[name]):
             kind, after = activation_after(consumers, name), consumers[name][-1].outputs[0]
             if after in scales and (kind == "SiLU" or kind in _KEEPS_RANGE):
-                scales.setdefault(name, max(scales[after], SILU_FLOOR / STEPS if kind == "SiLU" else 0))
+                scales.setdefault(name, max(scales[after], floors.get(name, 0)))
         for node in network.nodes:
             if node.op in _KEEPS_RANGE and node.inputs[0] in scales:
                 scales.setdefault(node.outputs[0], scales[node.inputs[0]])

@@ -20,12 +20,25 @@ from engines.graph.tasks import Reading, drop_final_softmax, read_task
 from engines.plan import DEVICE_GRAPH_FILE, TAIL_GRAPH_FILE, Plan, Recipe
 
 LEAST_DLA_SHARE = 0.2  # of the multiply-adds: below it, a "DLA model" would really be a CPU model
+_SLOW_FP16 = (
+    "FP16 is several times slower than INT8 on Orin's DLA. For INT8, on JetPack 6, "
+    'set precision = "int8" and calibration to a folder of 50 to 200 typical images.'
+)
+_HEAD_ONLY = (
+    "TensorRT could not build the usual mix of INT8 and FP16, so only the head stays FP16. "
+    "That can cost accuracy: check it with `abreast eval`."
+)
 _NONE: Mapping[str, str] = MappingProxyType({})
 
 
-def make_plan(recipe: Recipe, target: DeviceKind, folder: Path, *, rejected: Mapping[str, str] = _NONE) -> Plan:
-    """Writes the plan and its graphs into the folder. `rejected` gives, by node name, what TensorRT objected to."""
-    plan, cut = draft_plan(recipe, target, rejected)
+def make_plan(
+    recipe: Recipe, target: DeviceKind, folder: Path, *, rejected: Mapping[str, str] = _NONE, head_only: bool = False
+) -> Plan:
+    """Writes the plan and its graphs into the folder.
+
+    `rejected` gives, by node name, what TensorRT objected to. With `head_only`, INT8 spares only the head.
+    """
+    plan, cut = draft_plan(recipe, target, rejected, head_only)
     if reason := poor_fit(plan, cut):
         raise DoesNotFitDla(f"{recipe.path} does not fit the DLA: {reason}")
     folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +52,9 @@ def make_plan(recipe: Recipe, target: DeviceKind, folder: Path, *, rejected: Map
     return plan
 
 
-def draft_plan(recipe: Recipe, target: DeviceKind, rejected: Mapping[str, str] = _NONE) -> tuple[Plan, Cut]:
+def draft_plan(
+    recipe: Recipe, target: DeviceKind, rejected: Mapping[str, str] = _NONE, head_only: bool = False
+) -> tuple[Plan, Cut]:
     """The plan and its graphs in memory, however little of the model is on the device."""
     precision = "fp32" if target == "cpu" else recipe.precision
     if target == "dla" and precision == "fp32":
@@ -60,7 +75,8 @@ def draft_plan(recipe: Recipe, target: DeviceKind, rejected: Mapping[str, str] =
     device_macs, total_macs = total_multiply_adds(device), total_multiply_adds(network)
     int8 = Quantisation()
     if precision == "int8" and (target != "dla" or _enough(device_macs, total_macs)):
-        int8 = quantise(network, device, reading, recipe, lifted)
+        int8 = quantise(network, device, reading, recipe, lifted, target, head_only)
+    warnings = [_SLOW_FP16] if target == "dla" and precision == "fp16" else [_HEAD_ONLY] * head_only
     if target == "dla":
         inputs = tuple(layouts.dla_input(device, name, int8.scales.get(name)) for name in device.inputs)
         outputs = tuple(layouts.dla_output(device, name) for name in device.outputs)
@@ -86,6 +102,7 @@ def draft_plan(recipe: Recipe, target: DeviceKind, rejected: Mapping[str, str] =
         fp16_nodes=int8.fp16_nodes,
         moved=cut.moved,
         rewrites=(*notes, *int8.notes),
+        warnings=tuple(warnings),
         device_macs=device_macs,
         total_macs=total_macs,
         traffic_bytes=traffic_bytes(device, lambda node: 2 if node.name in int8.fp16_nodes else value_bytes),

@@ -1,31 +1,40 @@
 """Exact rewrites of layers that the DLA lacks into layers that it has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from engines.graph.dense import dense_as_convolutions
 from engines.graph.network import Network, Node
+from engines.graph.operands import arithmetic_as_scale, narrow_slice_bounds, prelu_as_scales, scale_node
 from engines.graph.rules import MAX_KERNEL, MAX_WINDOW, kernel, pads
 from engines.tensors import Array
 
 Pixel = tuple[int, int]
+Rewrite = Callable[[Network, Node], str | None]
 
 
 def rewrite_for_dla(network: Network) -> list[str]:
     """Changes the network, and gives a sentence for each change."""
-    notes = []
-    for node in list(network.nodes):
-        on_images = all(len(network.shapes.get(name, ())) == 4 for name in node.inputs[:1])
-        if node.op in _REWRITES and not node.domain and on_images and network.dtypes[node.inputs[0]] == np.float32:
-            notes.append(_REWRITES[node.op](network, node))
+    notes = _apply(network, _LAYER_REWRITES)
     notes += dense_as_convolutions(network)
-    for node in list(network.nodes):
-        if node.op in ("HardSigmoid", "HardSwish") and len(network.shapes.get(node.inputs[0], ())) == 4:
-            notes.append(_hard_activation(network, node))
+    notes += _apply(network, _OPERAND_REWRITES)  # last, since they also serve what was a dense layer's
     network.prune()
     network.name_nodes()
+    return notes
+
+
+def _apply(network: Network, rewrites: Mapping[str, Rewrite]) -> list[str]:
+    notes = []
+    for node in list(network.nodes):
+        if node.op in rewrites and not node.domain and _reads_images(network, node):
+            notes.append(rewrites[node.op](network, node))
     return [note for note in notes if note]
+
+
+def _reads_images(network: Network, node: Node) -> bool:
+    first = next(iter(network.variables(node)), "")
+    return len(network.shapes.get(first, ())) == 4 and network.dtypes[first] == np.float32
 
 
 def _focus(network: Network, concat: Node) -> str | None:
@@ -174,18 +183,16 @@ def _resize_by_scales(network: Network, node: Node) -> str | None:
 def _hard_activation(network: Network, node: Node) -> str:
     source, shape = node.inputs[0], network.shapes[node.inputs[0]]
     slope, offset = (1 / 6, 0.5) if node.op == "HardSwish" else (node.get("alpha", 0.2), node.get("beta", 0.5))
-    chain: list[Node] = []
-    for op, operands in (("Mul", [[[[[slope]]]]]), ("Add", [[[[[offset]]]]]), ("Clip", [0, 1])):
-        constants = [network.new_constant(f"{node.name}/{op}_operand", operand) for operand in operands]
-        last = chain[-1].outputs[0] if chain else source
-        chain.append(network.new_node(f"{node.name}/{op}", op, [last, *constants], shape))
+    line = scale_node(network, f"{node.name}/scale", source, slope, offset)
+    bounds = [network.new_constant(f"{node.name}/Clip_bound", bound) for bound in (0, 1)]
+    chain = [line, network.new_node(f"{node.name}/Clip", "Clip", [*line.outputs, *bounds], shape)]
     if node.op == "HardSwish":
         chain.append(network.new_node(f"{node.name}/gate", "Mul", [source, chain[-1].outputs[0]], shape))
     network.substitute(node, chain)
     return f"The {node.op} {node.name} became a scale, a shift and a clip."
 
 
-_REWRITES: dict[str, Callable[[Network, Node], str | None]] = {
+_LAYER_REWRITES: dict[str, Rewrite] = {
     "Concat": _focus,
     "SpaceToDepth": _space_to_depth,
     "MaxPool": _large_max_pool,
@@ -193,4 +200,10 @@ _REWRITES: dict[str, Callable[[Network, Node], str | None]] = {
     "ReduceMean": _global_average,
     "AveragePool": _global_average,
     "Resize": _resize_by_scales,
+}
+_OPERAND_REWRITES: dict[str, Rewrite] = {
+    **dict.fromkeys(("HardSigmoid", "HardSwish"), _hard_activation),
+    **dict.fromkeys(("Add", "Sum", "Sub", "Mul", "Div"), arithmetic_as_scale),
+    "PRelu": prelu_as_scales,
+    "Slice": narrow_slice_bounds,
 }

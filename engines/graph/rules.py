@@ -18,9 +18,9 @@ MAX_HWC4_GROUPS = 4
 FP16_MAX = 65504
 
 # In INT8, these layers' inputs share one scale, or their inputs and outputs do.
-SHARED_INPUT_SCALE = frozenset({"Add", "Sub", "Max", "Sum"})
+PRODUCTS = frozenset({"Mul", "Div", "Pow"})
+SHARED_INPUT_SCALE = PRODUCTS | {"Add", "Sub", "Max", "Sum"}
 SHARED_SCALE = frozenset({"Concat", "MaxPool", "AveragePool", "Slice", "Split", "Reshape", "Transpose"})
-PRODUCTS = frozenset({"Mul", "Div", "Pow"})  # their inputs would share one too
 FP16_ONLY = frozenset({"Softmax"})
 
 Measure = Callable[[Network, Node], Sequence[float]]
@@ -87,12 +87,8 @@ def _operand_values(index: int) -> Measure:
 def _broadcasts_simply(network: Network, node: Node) -> bool:
     full = network.shapes[node.outputs[0]]
     batch, channels = full[:2]
-    computed = {full, (batch, channels, 1, 1), (batch, 1, 1, 1)}
-    constant = {(1, *full[1:]), (1, channels, 1, 1), (1, 1, 1, 1)}
-    return any(network.shapes[name] == full for name in network.variables(node)) and all(
-        (1, 1, 1, 1, *network.shapes[name])[-4:] in (constant if name in network.constants else computed)
-        for name in node.inputs
-    )
+    shapes = {network.shapes[name] for name in node.inputs}
+    return full in shapes and shapes <= {full, (batch, channels, 1, 1), (batch, 1, 1, 1)}
 
 
 def _clips_from_zero(network: Network, node: Node) -> bool:
@@ -136,7 +132,13 @@ _POOL = (
     Limit("padding", pads, 0, 7),
     Limit("dilation", _attribute("dilations"), 1, 1),
 )
-_ELEMENTWISE = (Need("operands of one shape, or one value a channel, or a single value", _broadcasts_simply),)
+_ELEMENTWISE = (
+    Need(
+        "no constant operand, unless it only scales or shifts whole channels",
+        lambda network, node: network.variables(node) == node.inputs,
+    ),
+    Need("operands of one shape, or one value a channel, or a single value", _broadcasts_simply),
+)
 
 RULES: dict[str, tuple[Limit | Need, ...]] = {
     "Conv": (
@@ -170,7 +172,6 @@ RULES: dict[str, tuple[Limit | Need, ...]] = {
     "Tanh": (),
     "Abs": (),
     "Clip": (Need("a lower bound of 0 and an upper bound of 1 to 127", _clips_from_zero),),
-    "PRelu": (_CONSTANT_OPERANDS, *_ELEMENTWISE),
     "BatchNormalization": (_CONSTANT_OPERANDS,),
     "Add": _ELEMENTWISE,
     "Sub": _ELEMENTWISE,

@@ -25,7 +25,7 @@ REQUIREMENTS = {
     "8.6": "tensorrt-bindings==8.6.1",
     "10.3": "tensorrt-cu12-bindings==10.3.0",
     "10.13": "tensorrt-cu12-bindings==10.13.3.9",
-    "11.4": "tensorrt-cu13-bindings==11.4.0.106",
+    "11.4.1": "tensorrt-cu13-bindings==11.4.0.106",  # PyPI has no 11.4.1, which is a release for JetPack
 }
 ENGINES = Path(__file__).resolve().parents[2] / "engines"
 CACHE = Path(os.environ.get("STANDIN_CACHE") or user_cache_path("abreast-standins"))
@@ -122,12 +122,17 @@ def standin_names(standins, version):
 def product_names():
     """Every attribute that the modules which drive TensorRT take from it or from one of its objects."""
     names = set()
-    for path in [*ENGINES.glob("tensorrt_*.py"), *ENGINES.glob("gpu/*.py"), ENGINES / "dla" / "builder.py"]:
+    for path in [
+        *ENGINES.glob("tensorrt_*.py"),
+        *ENGINES.glob("gpu/*.py"),
+        ENGINES / "dla" / "builder.py",
+        ENGINES / "dla" / "refusals.py",
+    ]:
         for node in ast.walk(ast.parse(path.read_bytes())):
             if not isinstance(node, ast.Attribute) or node.attr.startswith("_"):
                 continue
             owner, _, rest = re.sub(r"^self\._?", "", ast.unparse(node)).partition(".")
-            if owner in ("trt", "import_tensorrt()"):
+            if owner in ("trt", "import_tensorrt()") and "__" not in rest:
                 names.add(rest)
             elif owner in VARIABLES and rest == node.attr and path.name != "engine.py":
                 names.add(f"{VARIABLES[owner]}.{rest}")

@@ -74,6 +74,25 @@ def test_a_layer_that_the_builder_rejects_is_cut_off_and_the_build_tried_again(b
     assert cut.device_macs < whole.device_macs
 
 
+@pytest.mark.parametrize("fault", ["error", "split"])
+def test_a_failed_dla_build_moves_on_loudly_and_stops_only_where_nothing_is_left(build, tmp_path, fault):
+    failing = {"jetson": True, "env": {"STANDIN_DLA_BUILD_FAULT": fault, "ABREAST_HOME": tmp_path / "home"}}
+    graphs.classifier(tmp_path / "m.onnx")
+    run = build(
+        shapes_table("a", "dla", "gpu", path="m.onnx") + shapes_table("b", "dla", path="m.onnx", fallback="cpu"),
+        **failing,
+    )
+    assert list(builds_of(run)) == [("a", "gpu"), ("b", "cpu:0")]
+    assert "a runs on gpu. Not on dla" in run.stderr and "b runs on cpu:0. Not on dla" in run.stderr
+    assert_one_sentence(build(shapes_table("c", "dla", path="m.onnx"), **failing), "models.c", 'fallback = "cpu"')
+
+
+def test_fp16_on_the_dla_is_said_to_be_slow_at_every_start(build):
+    for _ in ("built", "stored"):
+        run = build(shapes_table("a", "dla") + shapes_table("b", "gpu"), jetson=True)
+        assert run.stderr.count("FP16 is several times slower than INT8") == 1
+
+
 def test_a_model_that_does_not_fit_the_dla_runs_on_its_other_devices(build, tmp_path):
     graph = graphs.Graph(0)
     graph.save(tmp_path / "erf.onnx", [graph.conv(graph.add("Erf", graph.input("x", [1, 5, 6, 7])), 5, 9, 3)])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from engines.devices import Device
-from engines.errors import AbreastError, DeviceUnavailable, DoesNotFitDla
+from engines.errors import AbreastError, BuildError, DeviceUnavailable, DoesNotFitDla
 from service.cli.model_settings import (
     AnchorsOption,
     CalibrationOption,
@@ -143,7 +143,7 @@ def _build(settings: "ModelConfig") -> tuple["Artifact", Device]:
         try:
             artifact, device = build(settings.recipe(), candidate.kind), candidate
             break
-        except (DeviceUnavailable, DoesNotFitDla) as error:
+        except (DeviceUnavailable, DoesNotFitDla, BuildError) as error:
             _note(f"Not on the {candidate.kind.upper()}: {error}")
     else:
         artifact = build(settings.recipe(), device.kind)

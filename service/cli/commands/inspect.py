@@ -79,7 +79,7 @@ def _inspect(recipe: "Recipe") -> dict[str, Any]:
         "traffic_bytes": plan.traffic_bytes,
         "inputs": inputs,
         "outputs": outputs,
-        **plan.model_dump(include={"moved", "rewrites"}),
+        **plan.model_dump(include={"moved", "rewrites", "warnings"}),
         "dla_nodes": [
             {"name": node.name, "op": node.op, "precision": "fp16" if node.name in plan.fp16_nodes else plan.precision}
             for node in cut.device.nodes
@@ -128,6 +128,7 @@ def _cut(facts: dict[str, Any]) -> list[str]:
         lines += _columns([[node["name"], node["op"], node["reason"]] for node in facts["moved"]])
     if not facts["refusal"]:
         lines += ["", "This follows Orin's documented rules. TensorRT may move more nodes in `abreast build`."]
+        lines += facts["warnings"]
     return lines
 
 

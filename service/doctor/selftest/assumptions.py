@@ -14,6 +14,7 @@ from engines.plan import TensorSpec
 from engines.tensors import block_count, row_bytes, size_bytes
 from engines.vision.head import BYTES_PER_LONE_READ
 from service.doctor.machine import Machine
+from service.doctor.selftest.cases import CONVOLUTIONS, WITH_CONSTANTS, WITH_SILU
 from service.doctor.selftest.evidence import Evidence, Trial
 
 Verdict = Literal["confirmed", "refuted", "unsettled"]
@@ -136,11 +137,11 @@ def _descriptors(layout: str, machine: Machine, evidence: Evidence) -> Judgement
 
 
 def _fp16_images(machine: Machine, evidence: Evidence) -> Judgement:
-    prefix = "fp16 dla_hwc4"
-    if unbuilt := [f"{name}: {why}" for name, why in evidence.unbuilt.items() if name.startswith(prefix)]:
+    names = [each.name for each in CONVOLUTIONS if each.name.startswith("fp16 dla_hwc4") and not each.then]
+    if unbuilt := [f"{name}: {why}" for name, why in evidence.unbuilt.items() if name in names]:
         return (False if evidence.loadables else None), unbuilt[0]
     right = {trial.case.name for trial in _right(evidence.dla_trials)}
-    if wrong := [name for name in evidence.loadables if name.startswith(prefix) and name not in right]:
+    if wrong := [name for name in evidence.loadables if name in names and name not in right]:
         return (False, f"{wrong[0]} is right on no core.") if right else NO_RUN
     return (True, "Inputs of 1, 3 and 4 channels gave right results.") if right else NO_RUN
 
@@ -152,7 +153,23 @@ def _layer_rules(machine: Machine, evidence: Evidence) -> Judgement:
     for case in detectors:
         if case.artifact.plan.tail_inputs:
             return False, f"{case.name}: {case.artifact.plan.moved[0].name} and more had to move to the CPU."
-    return (True, "The detector was built whole in FP16 and INT8.") if detectors else (None, "Nothing was built.")
+        if case.artifact.plan.precision == "int8" and case.artifact.plan.warnings:
+            return False, f"{case.name}: {case.artifact.plan.warnings[0]}"
+    precisions = " and ".join(case.artifact.plan.precision.upper() for case in detectors)
+    return (True, f"The detector was built whole in {precisions}.") if detectors else (None, "Nothing was built.")
+
+
+def _whole_and_right(name: str, machine: Machine, evidence: Evidence) -> Judgement:
+    if name in evidence.unbuilt:
+        return (False if evidence.loadables else None), evidence.unbuilt[name]
+    if name not in evidence.loadables:
+        return None, "It was not built."
+    if moved := evidence.loadables[name].artifact.plan.moved:
+        return False, f"{moved[0].name} had to move to the CPU: {moved[0].reason}"
+    right = {trial.case.name for trial in _right(evidence.dla_trials)}
+    if not right:
+        return NO_RUN
+    return name in right, f"{name} is right on {'a' if name in right else 'no'} core."
 
 
 def _context_shows(machine: Machine, evidence: Evidence) -> Judgement:
@@ -224,6 +241,16 @@ _ASSUMPTIONS: tuple[tuple[str, str, Callable[[Machine, Evidence], Judgement]], .
     ),
     ("FP16 images", "The DLA takes DLA_HWC4 in FP16.", _fp16_images),
     ("layer rules", "The DLA compiler takes YOLOv5's layers and the planner's INT8 scales.", _layer_rules),
+    (
+        "constants",
+        "A loadable takes constants as batch normalisation, and slices with INT32 bounds.",
+        partial(_whole_and_right, WITH_CONSTANTS.name),
+    ),
+    (
+        "SiLU scales",
+        "With one INT8 scale for a SiLU's three tensors, the DLA does not round the sigmoid to it.",
+        partial(_whole_and_right, WITH_SILU.name),
+    ),
     ("context check", "The check for a CUDA context sees one where there is one.", _context_shows),
     ("container", "The image and the NVIDIA runtime bring every library and device node.", _container),
     ("lone reads", f"A lone uncached read takes about as long as {BYTES_PER_LONE_READ} bytes in bulk.", _lone_reads),

@@ -16,29 +16,19 @@ INT8_STEPS = 127
 
 def build_convolution(convolution: Convolution, folder: Path) -> Case:
     import numpy as np
-    from onnx import TensorProto, helper, numpy_helper
 
     from engines.cpu.session import open_session
+    from service.doctor.selftest.graphs import SILU_INPUT, SILU_RANGE, convolution_graph
 
-    random = np.random.default_rng(0)  # so that whoever reads a report can compute the same
-    batch, channels, height, width = shape = convolution.input_shape
-    side = min(3, height)
-    weights = random.uniform(-1, 1, (convolution.output_channels, channels, side, side)).astype(np.float32)
-    graph = helper.make_graph(
-        [helper.make_node("Conv", ["input", "weights"], ["output"], "conv", pads=[side // 2] * 4)],
-        "convolution",
-        [helper.make_tensor_value_info("input", TensorProto.FLOAT, shape)],
-        [helper.make_tensor_value_info("output", TensorProto.FLOAT, (batch, len(weights), height, width))],
-        [numpy_helper.from_array(weights, "weights")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
+    random, shape = np.random.default_rng(0), convolution.input_shape  # so that a report's reader can do the same
+    model = convolution_graph(convolution, random).SerializeToString()
     inputs = [(random.integers(-INT8_STEPS, INT8_STEPS + 1, shape) / INT8_STEPS).astype(np.float32) for _ in range(3)]
     session = open_session(model)
     outputs = [session.run(None, {"input": values})[0] for values in inputs]
 
     path, scales = folder / f"{convolution.name}.onnx", folder / f"{convolution.name}.cache"
     path.write_bytes(model)
-    ranges = {"input": 1.0, "output": float(np.abs(outputs).max())}
+    ranges = {"input": 1.0, "output": float(np.abs(outputs).max()), SILU_INPUT: SILU_RANGE}
     lines = [f"{name}: {struct.pack('>f', largest / INT8_STEPS).hex()}" for name, largest in ranges.items()]
     scales.write_text("\n".join(["TRT-8600-EntropyCalibration2", *lines]), encoding="ascii")
     return Case(

@@ -1,6 +1,7 @@
 """What the self-test runs, and how a result is held against the CPU's."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -17,18 +18,20 @@ CONFIDENT = 0.5  # a weaker box may fall on either side of the threshold
 
 @dataclass(frozen=True)
 class Convolution:
-    """One layer, of a shape for which the planner chooses these layouts."""
+    """One layer, of a shape for which the planner chooses these layouts, perhaps with more layers after it."""
 
     precision: Precision
     input_layout: Layout
     input_shape: tuple[int, int, int, int]
     output_layout: Layout
     output_channels: int
+    then: Literal["constants", "SiLU"] | None = None
 
     @property
     def name(self) -> str:
         shape = "x".join(map(str, self.input_shape))
-        return f"{self.precision} {self.input_layout} {shape} to {self.output_layout}"
+        more = f" with {self.then}" if self.then else ""
+        return f"{self.precision} {self.input_layout} {shape}{more} to {self.output_layout}"
 
 
 def _convolutions(precision: Precision, blocked: Layout) -> tuple[Convolution, ...]:
@@ -43,7 +46,9 @@ def _convolutions(precision: Precision, blocked: Layout) -> tuple[Convolution, .
     )
 
 
-CONVOLUTIONS = (*_convolutions("fp16", "chw16"), *_convolutions("int8", "chw32"))
+WITH_CONSTANTS = Convolution("fp16", "dla_hwc4", (1, 3, 7, 21), "chw16", 19, "constants")
+WITH_SILU = Convolution("int8", "dla_hwc4", (1, 3, 7, 21), "chw16", 19, "SiLU")
+CONVOLUTIONS = (*_convolutions("fp16", "chw16"), *_convolutions("int8", "chw32"), WITH_CONSTANTS, WITH_SILU)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.devices import Device
+from engines.tensorrt_library import takes_int8_scales
 from service.doctor.child import CallFailed, Child
 from service.doctor.examination import Examination
 from service.doctor.selftest.building import build_convolution, build_detector, detector_name
@@ -75,10 +76,13 @@ class _Stages:
             self._note("gpu", "failed", "No GPU can be used. The findings say why.")
 
     def _build_loadables(self, builder: Child) -> None:
-        recipes: list[tuple[Any, ...]] = [(each.name, build_convolution, each) for each in CONVOLUTIONS]
-        recipes += [(detector_name(precision), build_detector, "dla", precision) for precision in ("fp16", "int8")]
-        for recipe in recipes:
-            if case := self._build(builder, Device("dla"), *recipe):
+        recipes: list[tuple[Any, ...]] = [(each.precision, each.name, build_convolution, each) for each in CONVOLUTIONS]
+        recipes += [(each, detector_name(each), build_detector, "dla", each) for each in ("fp16", "int8")]
+        facts = self._machine.probes.tensorrt.facts
+        for precision, name, *call in recipes:
+            if precision == "int8" and not takes_int8_scales(facts["version"]):
+                self._note(f"build dla {name}", "skipped", f"TensorRT {facts['version']} takes no INT8 scales.")
+            elif case := self._build(builder, Device("dla"), name, *call):
                 self._evidence.loadables[case.name] = case
 
     def _build(

@@ -8,7 +8,7 @@ import pytest
 from engines.dla import builder
 from engines.dla.builder import build_loadable, builder_identity
 from engines.dla.engine import LOADABLE_FILE
-from engines.errors import BuildError, DeviceUnavailable, LayersRejected
+from engines.errors import BuildError, DeviceUnavailable, GraphRejected, LayersRejected
 from engines.plan import DEVICE_GRAPH_FILE, TensorSpec
 from tests.engines.gpu import plans
 from tests.engines.gpu.plans import node
@@ -19,19 +19,17 @@ pytestmark = pytest.mark.usefixtures("standins")
 SCALES = {"image": 1 / 127, "features": 0.05, "scaled": 0.1, "pooled": 0.1}
 
 
-def small_plan(folder, *, window=3, int8=False, **fields):
-    """The Mul takes a constant, for which the parser adds two layers that the DLA refuses one by one."""
+def small_plan(folder, *, window=3, int8=False, middle=None, **fields):
+    """`middle` is the operator and the constant operands of the second node."""
+    op, *operands = middle or ("Relu",)
     nodes = [
         node("Conv", ["image", "w"], "features"),
-        node("Mul", ["features", "gain"], "scaled"),
+        node(op, ["features", *(f"operand{index}" for index in range(len(operands)))], "scaled"),
         node("MaxPool", ["scaled"], "pooled", kernel_shape=[window] * 2, pads=[window // 2] * 4),
         node("Conv", ["pooled", "v"], "head"),
     ]
-    constants = {
-        "w": plans.weights(4, 3, 1, 1),
-        "gain": np.full((1, 4, 1, 1), 2, np.float32),
-        "v": plans.weights(5, 4, 1, 1),
-    }
+    constants = {"w": plans.weights(4, 3, 1, 1), "v": plans.weights(5, 4, 1, 1)}
+    constants |= {f"operand{index}": values for index, values in enumerate(operands)}
     image = TensorSpec(name="image", shape=(1, 3, 10, 12), dtype="float16", layout="dla_linear")
     if int8:
         image = TensorSpec(name="image", shape=image.shape, dtype="int8", layout="dla_hwc4", scale=SCALES["image"])
@@ -45,11 +43,11 @@ def built(plan, folder):
     return importlib.import_module("standin_loadable").read_loadable((folder / "out" / LOADABLE_FILE).read_bytes())
 
 
-@pytest.mark.parametrize("version", ["8.5", "8.6", "10.3"])
+@pytest.mark.parametrize("version", ["8.5", "8.6", "10.3", "11.4.1"])
 def test_an_fp16_loadable_has_the_plans_graph_and_layouts(standins, tmp_path, version):
     standins(version)
     settings, graph = built(small_plan(tmp_path), tmp_path)
-    assert graph == (tmp_path / DEVICE_GRAPH_FILE).read_bytes()
+    assert version == "11.4.1" or graph == (tmp_path / DEVICE_GRAPH_FILE).read_bytes()  # 11 gets it in FP16
     assert settings == {
         "precision": "fp16",
         "inputs": [["image", [1, 3, 10, 12], "float16", "DLA_LINEAR"]],
@@ -62,11 +60,11 @@ def test_an_fp16_loadable_has_the_plans_graph_and_layouts(standins, tmp_path, ve
 @pytest.mark.parametrize("version", ["8.5", "10.3"])
 def test_an_int8_loadable_has_the_plans_scales_and_fp16_nodes(standins, tmp_path, version):
     standins(version)
-    settings, _ = built(small_plan(tmp_path, int8=True, fp16_nodes=("head/Conv", "scaled/Mul")), tmp_path)
+    settings, _ = built(small_plan(tmp_path, int8=True, fp16_nodes=("head/Conv", "scaled/Relu")), tmp_path)
     assert settings["precision"] == "int8"
     assert settings["inputs"] == [["image", [1, 3, 10, 12], "int8", "DLA_HWC4"]]
     assert settings["scales"] == pytest.approx(SCALES)
-    assert settings["fp16_nodes"] == ["head/Conv", "scaled/Mul"]
+    assert settings["fp16_nodes"] == ["head/Conv", "scaled/Relu"]
 
 
 @pytest.mark.parametrize(
@@ -74,17 +72,32 @@ def test_an_int8_loadable_has_the_plans_scales_and_fp16_nodes(standins, tmp_path
     [
         ("", 9, {"pooled/MaxPool": "DLA does not support MaxPool with these parameters."}),
         ("Conv", 3, dict.fromkeys(["features/Conv", "head/Conv"], "The DLA compiler refuses this layer.")),
-        ("scaled/Mul", 3, {"scaled/Mul": "The DLA compiler refuses this layer."}),
+        ("scaled/Relu", 3, {"scaled/Relu": "The DLA compiler refuses this layer."}),
     ],
 )
-def test_refused_layers_are_named_by_node_and_constants_are_not_blamed(
-    tmp_path, monkeypatch, rejected, window, expected
-):
+def test_refused_layers_are_named_by_node(tmp_path, monkeypatch, rejected, window, expected):
     monkeypatch.setenv("STANDIN_DLA_REJECT", rejected)
     with pytest.raises(LayersRejected) as raised:
         built(small_plan(tmp_path, window=window), tmp_path)
     assert pickle.loads(pickle.dumps(raised.value)).reasons == expected
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("version", "middle", "words"),
+    [
+        ("8.5", ("Mul", np.float32(2)), "DLA Standalone is enabled but layer: 'operand0' is not supported on DLA."),
+        ("10.3", ("PRelu", np.ones((4, 1, 1), np.float32)), "layer 'operand0' is not supported on DLA"),
+        ("10.3", ("Slice", np.int64([0]), np.int64([1])), "layer 'operand0' is not supported on DLA"),
+    ],
+)
+def test_a_constant_layer_is_refused_and_its_node_is_blamed(standins, tmp_path, caplog, version, middle, words):
+    standins(version)
+    caplog.set_level("DEBUG", "abreast")
+    with pytest.raises(LayersRejected) as raised:
+        built(small_plan(tmp_path, middle=middle), tmp_path)
+    assert list(raised.value.reasons) == [f"scaled/{middle[0]}"]
+    assert words in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -96,8 +109,14 @@ def test_refused_layers_are_named_by_node_and_constants_are_not_blamed(
             ["head/Conv"],
         ),
         ("Default DLA is enabled but layer head/Conv is not supported on DLA, falling back to GPU.", ["head/Conv"]),
-        ("Safe DLA is enabled but not all layers are running on DLA.", ["scaled/Mul"]),
-        ("Cuda Runtime (out of memory) in head/Conv", None),
+        ("Default DLA is enabled but layer head/Conv is not running on DLA, falling back to GPU.", ["head/Conv"]),
+        ("DLA Standalone is enabled but layer: 'head/Conv' is not supported on DLA.", ["head/Conv"]),
+        ("Layer 'head/Conv' is not supported on DLA but GPU fallback is not enabled.", ["head/Conv"]),
+        ("layer 'head/Conv' is not supported on DLA", ["head/Conv"]),
+        ("layer 'a helper that only the builder knows' is not supported on DLA", GraphRejected),
+        ("Safe DLA is enabled but not all layers are running on DLA.", GraphRejected),
+        ("Safety certified DLA should only have one graph for the whole network.", GraphRejected),
+        ("Cuda Runtime (out of memory) in head/Conv", BuildError),
     ],
 )
 def test_a_build_that_fails_though_each_layer_passes_is_explained_by_its_log(tmp_path, monkeypatch, line, expected):
@@ -107,10 +126,10 @@ def test_a_build_that_fails_though_each_layer_passes_is_explained_by_its_log(tmp
     monkeypatch.setattr("tensorrt._dla.compile_loadable", fail)
     with pytest.raises(BuildError) as raised:
         built(small_plan(tmp_path), tmp_path)
-    if expected:
+    if isinstance(expected, list):
         assert list(raised.value.reasons) == expected
     else:
-        assert not isinstance(raised.value, LayersRejected)
+        assert type(raised.value) is expected
         assert line in str(raised.value)
 
 

@@ -52,6 +52,14 @@ def test_precision_is_a_flag_or_else_in_the_graph(standins, tmp_path, version, p
     ] == weight_type
 
 
+@pytest.mark.parametrize("version", ["8.5", "10.3", "11.4"])
+def test_only_the_libraries_tactics_are_off_and_the_workspace_is_capped(standins, tmp_path, version):
+    standins(version)
+    settings, _ = built(one_node(tmp_path, "Neg"), tmp_path)
+    assert settings["tactic_sources"] == ["EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS"]
+    assert settings["pools"] == {"WORKSPACE": 2**30}
+
+
 def test_int8_takes_the_plans_scales(standins, tmp_path):
     scales = {"images": 1 / 127, "fine": 0.1}
     plan = plans.detector(tmp_path, precision="int8", scales=scales, fp16_nodes=("coarse/Conv",))

@@ -7,6 +7,7 @@ from PIL import Image
 
 from engines.errors import ModelError
 from engines.graph.calibration import image_files
+from engines.graph.int8 import SILU_FLOOR
 from engines.graph.scale_cache import read_scale_cache
 from engines.plan import DEVICE_GRAPH_FILE
 from engines.vision.inputs import model_input
@@ -14,7 +15,8 @@ from tests import graphs
 from tests.drivers.python.standin_rounding import round_like_dla
 from tests.engines.graph.plans import device_nodes, device_ops, noise, plan_for, run_plan
 
-HEAD = {"head0", "head1", "head2", "feature0", "merged", "pooled"}  # with the SiLUs that feed it
+HEAD = {"head0", "head1", "head2"}
+SILUS_BEFORE_HEAD = {"feature0", "merged", "pooled"}
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +57,22 @@ def assert_scales_are_complete_and_shared(plan, folder):
         if node.name not in plan.fp16_nodes:
             scales = [plan.scales[name] for name in (*node.input, *node.output) if name in computed]
             shared = {"Concat": scales, "MaxPool": scales, "AveragePool": scales, "Add": scales[:-1]}
+            if plan.target == "dla":
+                shared |= {"Sigmoid": scales, "Mul": scales}  # these graphs have no other product than SiLU's
             assert len(set(shared.get(node.op_type, ()))) <= 1, node.name
+
+
+def with_silus(folder, names):
+    """These nodes, and for each product among them also its sigmoid and its convolution."""
+    producers = {node.output[0]: node.name for node in device_nodes(folder)}
+    products = [node for node in device_nodes(folder) if node.name in names and node.op_type == "Mul"]
+    return names | {producers[name] for node in products for name in node.input}
 
 
 def test_calibration_gives_scales_that_keep_the_results(calibrated, tmp_path):
     plan, folder = calibrated
-    assert set(plan.fp16_nodes) == HEAD
+    assert set(plan.fp16_nodes) == with_silus(folder, HEAD | SILUS_BEFORE_HEAD)
+    assert len(plan.fp16_nodes) == 12
     assert (plan.inputs[0].dtype, plan.inputs[0].layout, plan.inputs[0].scale) == ("int8", "dla_hwc4", 1 / 127)
     assert {(spec.dtype, spec.layout) for spec in plan.outputs} == {("float16", "chw16")}
     assert_scales_are_complete_and_shared(plan, folder)
@@ -96,7 +108,7 @@ def test_a_classifier_and_an_anchor_free_head_keep_their_last_layers_in_fp16(tmp
         graphs.anchor_free_detector(tmp_path / "d.onnx"), target, precision="int8", calibration=images
     )
     int8 = [node.op_type for node in device_nodes(folder) if node.name not in plan.fp16_nodes]
-    assert int8.count("Conv") == 8 and not {"Softmax", "Reshape", "Split"} & set(int8)
+    assert int8.count("Conv") == 5 and not {"Softmax", "Reshape", "Split"} & set(int8)
     assert_scales_are_complete_and_shared(plan, folder)
 
 
@@ -107,11 +119,26 @@ def test_a_hard_gate_stays_fp16(tmp_path, images):
     assert plan_for(path, precision="int8", calibration=images)[0].fp16_nodes == ("swish/gate", "last")
 
 
+def test_a_sigmoid_that_gates_another_tensor_keeps_its_product_in_fp16(tmp_path, images):
+    graph = graphs.Graph()
+    x = graph.conv(graph.input("x", [1, 3, 8, 8]), 3, 8)
+    x = graph.add("Mul", x, graph.add("Sigmoid", graph.conv(graph.add("GlobalMaxPool", x), 8, 8)), name="excite")
+    path = graph.save(tmp_path / "m.onnx", [graph.conv(x, 8, 4, 8, pads=[0] * 4, name="last")])
+    assert plan_for(path, precision="int8", calibration=images)[0].fp16_nodes == ("excite", "last")
+
+
+def test_the_only_convolution_before_the_head_is_not_spared(tmp_path, images):
+    graph = graphs.Graph()
+    x = graph.silu(graph.conv(graph.input("x", [1, 3, 8, 8]), 3, 8))
+    path = graph.save(tmp_path / "m.onnx", [graph.conv(x, 8, 4, 8, pads=[0] * 4, name="last")])
+    assert plan_for(path, precision="int8", calibration=images)[0].fp16_nodes == ("last",)
+
+
 def test_named_layers_stay_fp16(detector, calibrated, tmp_path):
     cache = write_cache(tmp_path / "cache", calibrated[0].scales)
     settings = {"precision": "int8", "calibration": cache, "folder": tmp_path}
     plan, _ = plan_for(detector, fp16_layers=("stem", "down[01]"), **settings)
-    assert set(plan.fp16_nodes) == HEAD | {"stem", "down0", "down1"}
+    assert set(plan.fp16_nodes) == {*calibrated[0].fp16_nodes, "stem", "down0", "down1"}
     assert (plan.inputs[0].dtype, plan.inputs[0].scale) == ("float16", None)
     assert plan.traffic_bytes > calibrated[0].traffic_bytes
     with pytest.raises(ModelError, match=r"no node matches 'steem'.*'stem'"):
@@ -134,8 +161,9 @@ def test_a_sparse_cache_is_completed(detector, calibrated, tmp_path):
     sparse = {name: plan.scales.get(name, 0.03) * (1 + index / 200) for index, name in enumerate(read)}
     sigmoid = next(node.output[0] for node in device_nodes(folder) if node.op_type == "Sigmoid")
     cache = write_cache(tmp_path / "cache", sparse | {sigmoid: 0.25})
+    assert plan_for(detector, "gpu", precision="int8", calibration=cache, folder=tmp_path)[0].scales[sigmoid] == 1 / 127
     plan, folder = plan_for(detector, precision="int8", calibration=cache, folder=tmp_path)
-    assert (set(plan.fp16_nodes), plan.scales[sigmoid]) == (HEAD, 1 / 127)
+    assert (plan.fp16_nodes, plan.scales[sigmoid]) == (calibrated[0].fp16_nodes, SILU_FLOOR / 127)
     assert_scales_are_complete_and_shared(plan, folder)
     assert int8_error(plan, folder, noise(plan)) < 0.15
 
@@ -218,7 +246,8 @@ def test_a_qat_models_scales_are_lifted_out(tmp_path):
 
     plan, folder = plan_for(path, precision="int8")
     assert device_ops(folder) == ["Conv", "Sigmoid", "Mul", "Conv", "Relu", "Conv"]
-    assert [plan.scales[name] for name in ("x", activation, "second_out", "relu_out")] == [2**-7, 2**-6, 2**-5, 2**-5]
+    assert [plan.scales[name] for name in ("x", "second_out", "relu_out")] == [2**-7, 2**-5, 2**-5]
+    assert plan.scales[activation] == SILU_FLOOR / 127, "its input shares the scale, and 2**-6 would clip that at -2"
     assert plan.fp16_nodes == ("last",)
     feeds = noise(plan)
     np.testing.assert_allclose(

@@ -133,8 +133,17 @@ def resize(scale, **options):
             lambda g, x: g.add("Slice", x, [1], [9], [2], [2]),
             "step is 2",
         ),
-        (lambda g, x: g.add("Max", x, np.ones((4, 1, 1))), lambda g, x: g.add("Max", x, np.ones(34)), "one shape"),
-        (lambda g, x: g.add("Max", x, 6e4), lambda g, x: g.add("Max", x, 7e4), "computes in FP16"),
+        (
+            lambda g, x: g.add("Max", x, g.add("GlobalMaxPool", x)),
+            lambda g, x: g.add("Max", x, g.add("Slice", x, [0], [1], [2])),
+            "one shape",
+        ),
+        (lambda g, x: g.add("Max", x, conv(g, x)), lambda g, x: g.add("Max", x, 1.0), "no constant operand"),
+        (
+            lambda g, x: conv(g, x, bias=np.full(4, 6e4)),
+            lambda g, x: conv(g, x, bias=np.full(4, 7e4)),
+            "computes in FP16",
+        ),
         (
             lambda g, x: g.add("Reshape", x, [1, 2, 68, 34]),
             lambda g, x: g.add("Reshape", x, [2, 2, 34, 34]),

@@ -1,6 +1,11 @@
-import numpy as np
-import pytest
+import itertools
 
+import numpy as np
+import onnx
+import pytest
+from onnx.numpy_helper import to_array
+
+from engines.plan import DEVICE_GRAPH_FILE
 from tests import graphs
 from tests.engines.graph.plans import assert_exact, device_nodes, device_ops, plan_for
 
@@ -109,3 +114,51 @@ def test_a_resize_to_a_size_gets_scales(tmp_path):
 
     assert rewritten(tmp_path, to_size(24))[0] == []
     assert rewritten(tmp_path, to_size(18))[0] == ["Resize", "Conv"]
+
+
+CHANNELS = np.array([0.5, -2.0, 3.0, 0.25]).reshape(4, 1, 1)
+
+
+@pytest.mark.parametrize("constant", [1.5, CHANNELS, np.broadcast_to(CHANNELS, (1, 4, 12, 12))])
+@pytest.mark.parametrize(
+    ("op", "constant_first"),
+    [*itertools.product(("Add", "Sum", "Sub", "Mul"), (False, True)), ("Div", False), ("PRelu", False)],
+)
+def test_a_constant_operand_becomes_weights(tmp_path, op, constant_first, constant):
+    def layer(graph, x):
+        x = graph.add("Tanh", x)  # or the constant would be folded into the convolution
+        return graph.conv(graph.add(op, *((constant, x) if constant_first else (x, constant))), 4, 2, 3)
+
+    moved, folder = rewritten(tmp_path, layer)
+    assert moved == []
+    computed = {name for node in device_nodes(folder) for name in node.output}
+    takes_weights = ("Conv", "BatchNormalization")
+    assert all(computed >= set(node.input) for node in device_nodes(folder) if node.op_type not in takes_weights)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda g, x: g.add("Add", x, np.arange(12.0)),
+        lambda g, x: g.add("Div", 2.0, g.add("Sigmoid", x)),
+        lambda g, x: g.add("Pow", x, 3.0),
+    ],
+)
+def test_a_constant_that_is_no_scale_or_shift_goes_to_the_tail(tmp_path, layer):
+    assert rewritten(tmp_path, layer)[0]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "starts", "ends"),
+    [
+        (([1], [2**63 - 1], [1]), [0, 1, 0, 0], [1, 4, 12, 12]),
+        (([-5, -99], [-1, 3], [-1, 2], [1, 1]), [0, 0, 0, 7], [1, 4, 3, 11]),
+        (([0, 2], [1, 3]), [0, 2, 0, 0], [1, 3, 12, 12]),
+    ],
+)
+def test_slice_bounds_become_int32(tmp_path, bounds, starts, ends):
+    moved, folder = rewritten(tmp_path, lambda g, x: g.conv(g.add("Slice", x, *bounds), ends[1] - starts[1], 2))
+    constants = {item.name: to_array(item) for item in onnx.load(folder / DEVICE_GRAPH_FILE).graph.initializer}
+    operands = [constants[name] for name in device_nodes(folder)[1].input[1:]]
+    assert (moved, {values.dtype.name for values in operands}) == ([], {"int32"})
+    assert [values.tolist() for values in operands[:2]] == [starts, ends]

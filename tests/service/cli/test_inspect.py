@@ -22,6 +22,7 @@ def test_a_detector_that_fits(tmp_path):
     text = inspect(path, "--nodes")
     for part in ("[bold]m.onnx: a detector of 3 named classes", "100% of", "5,376", "116,90  156,198", "stem"):
         assert part in text
+    assert "several times slower than INT8" in text and 'precision = "int8"' in text
 
 
 def test_moved_nodes_are_listed_with_their_reasons(tmp_path):

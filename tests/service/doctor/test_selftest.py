@@ -48,7 +48,7 @@ def runs_on(selftest, device):
 def test_it_passes_on_the_stand_ins_and_uses_them_properly(healthy):
     assert healthy.done.returncode == 0, healthy.done.stdout
     assert {check["outcome"] for check in healthy.checks.values()} == {"passed"}
-    assert [len(runs_on(healthy, device)) for device in ("dla:0", "dla:1", "gpu")] == [14, 14, 1]
+    assert [len(runs_on(healthy, device)) for device in ("dla:0", "dla:1", "gpu")] == [16, 16, 1]
     assert {"dla and gpu together", "dla:1 has no CUDA context", "dla:1 fences in a loop"} <= healthy.checks.keys()
     assert (healthy.report["format"], healthy.report["version"]) == ("abreast-selftest", 1)
     assert healthy.complaints == []
@@ -75,6 +75,19 @@ def test_every_layout_that_the_planner_chooses_is_run_and_dumped(healthy):
     either = set(itertools.product(("float16", "int8"), ("dla_hwc4", "dla_linear")))
     assert inputs == {*either, ("float16", "chw16"), ("int8", "chw32")}
     assert outputs == set(itertools.product(("fp16", "int8"), ("float16",), ("chw16", "dla_linear")))
+
+
+def test_constants_and_a_silu_are_tried_whole_on_the_dla(healthy):
+    loadables = healthy.report["loadables"]
+    assert [loadables[name]["plan"]["moved"] for name in loadables if " with " in name] == [[], []]
+
+
+def test_jetpack_7_skips_int8_and_passes_the_rest(tmp_path):
+    selftest = run_selftest(tmp_path, STANDIN_TENSORRT_VERSION="11.4.1", STANDIN_DLA_CORES=1)
+    assert selftest.done.returncode == 0, selftest.done.stdout
+    skipped = [name for name, check in selftest.checks.items() if check["outcome"] != "passed"]
+    assert len(skipped) == 8 and all(name.startswith("build dla int8") for name in skipped)
+    assert len(runs_on(selftest, "dla:0")) == 8
 
 
 def test_a_wrong_layout_is_caught_wherever_it_moves_a_value(faulty):

@@ -5,8 +5,10 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 
+from engines.cpu.session import open_session
 from engines.devices import Device
 from engines.errors import AbreastError
 from engines.jobs import Detections, Tensors
@@ -16,9 +18,10 @@ from service.doctor.findings import Finding
 from service.doctor.machine import Machine
 from service.doctor.selftest import measuring
 from service.doctor.selftest.assumptions import judge_assumptions
-from service.doctor.selftest.cases import Case, distance
+from service.doctor.selftest.cases import VALUE_TOLERANCE, WITH_CONSTANTS, WITH_SILU, Case, distance
 from service.doctor.selftest.context import CudaState
 from service.doctor.selftest.evidence import Check, Evidence, Trial
+from service.doctor.selftest.graphs import SILU_INPUT, SILU_RANGE, convolution_graph
 from service.doctor.selftest.report import check_destination, make_report, save_report
 from service.doctor.selftest.running import Run
 from service.telemetry.board import read_board
@@ -38,7 +41,7 @@ def orin(tmp_path):
 def evidence():
     image = TensorSpec(name="input", shape=(1, 3, 7, 21), dtype="float16", layout="dla_hwc4")
     features = TensorSpec(name="output", shape=(1, 19, 7, 21), dtype="float16", layout="chw16")
-    plan = SimpleNamespace(task="raw", inputs=(image,), outputs=(features,))
+    plan = SimpleNamespace(task="raw", inputs=(image,), outputs=(features,), moved=())
     case = Case(NAME, SimpleNamespace(plan=plan), (), ())
     on_gpu = Trial(case, Device("gpu"), Run(cuda=CudaState(True, "there is one")), None)
     return Evidence(
@@ -64,7 +67,7 @@ def having(verdict, machine, evidence):
 
 def test_a_board_confirms_only_what_it_showed(orin, evidence):
     assert having("refuted", orin, evidence) == set()
-    unseen = {"dla_linear descriptors", "chw32 descriptors", "layer rules", "container"}
+    unseen = {"dla_linear descriptors", "chw32 descriptors", "layer rules", "constants", "SiLU scales", "container"}
     assert having("unsettled", orin, evidence) | {"container"} == unseen
     assert having("confirmed", orin, Evidence()) == {"NvSci versions", "core count"}
 
@@ -98,6 +101,8 @@ def output(evidence):
         ("chw16 descriptors", lambda seen: output(seen).update(strides=(2, 672, 0))),
         ("FP16 images", lambda seen: seen.unbuilt.update({"fp16 dla_hwc4 1x1x7x37 to dla_linear": "No format."})),
         ("layer rules", lambda seen: seen.unbuilt.update({"int8 detector": "TensorRT could not build it."})),
+        ("constants", lambda seen: seen.unbuilt.update({WITH_CONSTANTS.name: "It has a Constant layer."})),
+        ("SiLU scales", lambda seen: seen.loadables.update({WITH_SILU.name: seen.loadables[NAME]})),  # right nowhere
         ("lone reads", lambda seen: seen.measurements["memory"].update(bytes_per_lone_read=20)),
         ("memory counter", lambda seen: seen.measurements["counter"].update(loaded_gbps=2.3)),
         ("memory counter", lambda seen: seen.measurements["counter"].update(loaded_gbps=180)),
@@ -107,6 +112,16 @@ def output(evidence):
 def test_a_surprise_refutes_its_own_assumption_and_no_other(orin, evidence, refuted, change):
     change(evidence)
     assert having("refuted", orin, evidence) == {refuted}
+
+
+def test_a_dla_that_rounded_a_silus_sigmoid_would_fail_its_case():
+    random, step = np.random.default_rng(0), SILU_RANGE / 127
+    model = convolution_graph(WITH_SILU, random)
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info(SILU_INPUT))
+    feed = {"input": random.uniform(-1, 1, WITH_SILU.input_shape).astype(np.float32)}
+    exact, sums = open_session(model.SerializeToString()).run(None, feed)
+    rounded = sums * np.rint(1 / (1 + np.exp(-sums)) / step) * step
+    assert distance(Tensors({"output": rounded}), Tensors({"output": exact})) > 4 * VALUE_TOLERANCE["int8"]
 
 
 def test_a_counter_that_needs_root_settles_nothing(orin, evidence):
