@@ -210,7 +210,7 @@ def run_on_gpu(
         model="yolov5n",
         device=f"gpu:{small.multiprocessors}sm",
         hardware=f"{small.multiprocessors} multiprocessors of an {gpu.name}",
-        engine_key=artifact.engine_folder.name,
+        engine_key=artifact.key,
         precision=artifact.plan.precision,
         deadline_ms=1000,  # until the profile sets the scenario's
         run_s=0.001,

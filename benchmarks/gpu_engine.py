@@ -184,7 +184,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
     files = list(coco_images(arguments.data).items())[: arguments.frames]
     frames = {name: baseline.decode(data) for name, data in files}
     golden = reference_boxes(arguments.data)
-    artifact = Artifact(plan=plan, plan_folder=folder, engine_folder=folder)
+    artifact = Artifact(plan=plan, folder=folder)
     context = import_pycuda().Device(0).retain_primary_context()
     context.push()
     try:

@@ -69,7 +69,7 @@ class Abreast:
             # As an INT8 build has it: quantised pixels in, and head convolutions that stay FP16.
             inputs = tuple(spec.model_copy(update={"dtype": "int8", "scale": 1 / 127}) for spec in plan.inputs)
             plan = plan.model_copy(update={"inputs": inputs})
-        self.artifact = Artifact(plan=plan, plan_folder=folder, engine_folder=folder)
+        self.artifact = Artifact(plan=plan, folder=folder)
         self.pipeline = Pipeline(self.artifact, compiled=compiled)
         self._network = open_session(folder / DEVICE_GRAPH_FILE)
         buffers = [

@@ -71,7 +71,7 @@ def main() -> None:
     print(f"{'long side':>9}{'decode':>9}{'mAP50':>9}{'mAP50-95':>10}{'decode and resize, ms':>22}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        artifact = Artifact(plan=make_plan(Recipe(path=model), "cpu", folder), plan_folder=folder, engine_folder=folder)
+        artifact = Artifact(plan=make_plan(Recipe(path=model), "cpu", folder), folder=folder)
         with CpuEngine(artifact) as engine:
             for side in LONG_SIDES:
                 payloads = {

@@ -1,13 +1,15 @@
 """From a recipe to a stored artifact. This imports TensorRT where a device needs it, so call it in a child."""
 
+import shutil
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
+from engines.build_keys import BuildKeys
 from engines.devices import DeviceKind
-from engines.graph.files import source_files
 from engines.plan import Artifact, Plan, Recipe
-from engines.store import Store, file_digest, key_digest
+from engines.store import MANIFEST_FILE, Store, key_digest
+from engines.tensorrt_library import check_precision
 
 Progress = Callable[[str], None]
 
@@ -20,35 +22,33 @@ def build_artifact(
     if recipe.precision != "int8":
         recipe = recipe.model_copy(update={"calibration": None, "fp16_layers": ()})
     machine = {} if kind == "cpu" else {**(board or {}), **toolchain(kind)}
-    key = {
-        "model": [file_digest(path) for path in source_files(recipe.path)],
-        "calibration": _calibration_digest(recipe.calibration),
-        "settings": recipe.model_dump(mode="json", exclude={"path", "calibration"}),
-        "machine": machine,
-        "code": _code_digest(kind),
-    }
+    keys = BuildKeys(recipe, kind, machine)
+    check_precision(recipe.precision)  # before the time that calibration takes
 
-    def make(folder: Path) -> None:
-        progress(f"building for the {kind.upper()} in {recipe.precision.upper()}")
-        if kind != "cpu":
-            from engines.tensorrt_building import check_precision
-
-            check_precision(recipe.precision)
-        if kind == "dla":
-            from engines.dla.attempts import plan_and_build
-
-            plan_and_build(recipe, folder, progress)
-            return
+    def plan(folder: Path) -> None:
         from engines.graph.planner import make_plan
 
-        plan = make_plan(recipe, kind, folder)
-        if kind == "gpu":
+        progress(f"planning for the {kind.upper()} in {recipe.precision.upper()}")
+        make_plan(recipe, kind, folder)
+
+    def build(folder: Path) -> None:
+        progress(f"building for the {kind.upper()} in {recipe.precision.upper()}")
+        for path in planned.iterdir():
+            if path.name != MANIFEST_FILE:
+                shutil.copyfile(path, folder / path.name)
+        if kind == "dla":
+            from engines.dla.attempts import build_or_replan
+
+            build_or_replan(recipe, folder, progress)
+        elif kind == "gpu":
             from engines.gpu.builder import build_engine
 
-            build_engine(plan, folder, folder, timing_cache=timing_cache_path(store, machine), progress=progress)
+            timing_cache = timing_cache_path(store, machine)
+            build_engine(Plan.load(folder), folder, folder, timing_cache=timing_cache, progress=progress)
 
-    folder = store.entry(kind, key, make, progress)
-    return Artifact(plan=Plan.load(folder), plan_folder=folder, engine_folder=folder)
+    planned = store.entry("plans", keys.of_plan(), plan, progress)
+    folder = store.entry(kind, keys.of_build(planned), build, progress)
+    return Artifact(plan=Plan.load(folder), folder=folder, first_release_key=keys.of_first_release())
 
 
 def timing_cache_path(store: Store, machine: Mapping[str, str]) -> Path:
@@ -68,20 +68,3 @@ def toolchain(kind: DeviceKind) -> dict[str, str]:
 
         return gpu_identity()
     return {}
-
-
-def _calibration_digest(source: Path | None) -> str | None:
-    if source is None or not source.exists():  # the planner explains a missing one
-        return None
-    files = [source] if source.is_file() else [path for path in source.rglob("*") if path.is_file()]
-    return key_digest(sorted(file_digest(path) for path in files))
-
-
-@cache
-def _code_digest(kind: DeviceKind) -> str:
-    """A release that plans or builds differently outdates the entries; a number kept by hand would be forgotten."""
-    package = Path(__file__).parent
-    sources = [package / "plan.py", *package.glob("graph/**/*.py")]
-    if kind != "cpu":
-        sources += [*package.glob("tensorrt_*.py"), *package.glob("gpu/*.py" if kind == "gpu" else "dla/builder.py")]
-    return key_digest([file_digest(path) for path in sorted(sources)])

@@ -32,7 +32,7 @@ class Pipeline:
         self._reduced_decode = reduced_decode
         # By each buffer's own spec, which may differ from the plan's: the GPU takes bytes.
         self._writer = cache(partial(choose_writer, library, plan.image)) if plan.image else None
-        self._tail = open_session(artifact.plan_folder / TAIL_GRAPH_FILE) if plan.tail_inputs else None
+        self._tail = open_session(artifact.folder / TAIL_GRAPH_FILE) if plan.tail_inputs else None
         self._head = self._compiled_head = None
         if plan.decoding == "yolo_head" and plan.head is not None:
             self._head = HeadReader(plan.head, plan.class_count, {spec.name: spec.shape for spec in plan.outputs})

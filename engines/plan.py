@@ -135,5 +135,10 @@ class Artifact(Record):
     """A model built for one kind of device."""
 
     plan: Plan
-    plan_folder: Path
-    engine_folder: Path  # the builder's files; the CPU has no builder and runs from the plan's folder
+    folder: Path  # the plan, its graphs and what the builder made of them
+    first_release_key: str | None = None
+
+    @property
+    def key(self) -> str:
+        """Changes with whatever goes into the build."""
+        return self.folder.name

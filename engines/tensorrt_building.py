@@ -9,13 +9,12 @@ from typing import Any
 import onnx
 
 from engines.errors import BuildError
-from engines.plan import Plan, Precision
+from engines.plan import Plan
 from engines.tensorrt_library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     import_tensorrt,
     summarize,
     take_messages,
-    takes_int8_scales,
     tensorrt_logger,
     tensorrt_version,
 )
@@ -35,15 +34,6 @@ def create_config(builder: Any) -> Any:
     config.set_tactic_sources(config.get_tactic_sources() & ~libraries)
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE_BYTES)
     return config
-
-
-def check_precision(precision: Precision) -> None:
-    """Before the time that calibration takes."""
-    if precision == "int8" and not takes_int8_scales(version := import_tensorrt().__version__):
-        raise BuildError(
-            f"TensorRT {version} takes no INT8 scales from a calibration. "
-            'Set precision to "fp16", or use TensorRT 10 or older, which JetPack 6 has.'
-        )
 
 
 class ParsedNetwork:

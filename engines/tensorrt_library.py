@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from engines.errors import DeviceUnavailable
+from engines.errors import BuildError, DeviceUnavailable
+from engines.plan import Precision
 
 OLDEST_VERSION = (8, 5)
 FIRST_WITHOUT_PRECISION_FLAGS = (11, 0)
@@ -53,6 +54,14 @@ def tensorrt_version() -> tuple[int, ...]:
 
 def takes_int8_scales(version: str) -> bool:
     return _numbers(version) < FIRST_WITHOUT_PRECISION_FLAGS
+
+
+def check_precision(precision: Precision) -> None:
+    if precision == "int8" and not takes_int8_scales(version := import_tensorrt().__version__):
+        raise BuildError(
+            f"TensorRT {version} takes no INT8 scales from a calibration. "
+            'Set precision to "fp16", or use TensorRT 10 or older, which JetPack 6 has.'
+        )
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ class CpuEngine(Engine):
 
     def __init__(self, artifact: Artifact, *, slots: int = 1, threads: int = 1) -> None:
         plan = artifact.plan
-        self._session = open_session(artifact.plan_folder / DEVICE_GRAPH_FILE, threads)
+        self._session = open_session(artifact.folder / DEVICE_GRAPH_FILE, threads)
         self.slots = [
             Slot(
                 {spec.name: TensorBuffer.allocate(spec) for spec in plan.inputs},

@@ -25,7 +25,8 @@ ONLINE = Path("/sys/devices/system/cpu/online")
 PRESENT = Path("/sys/devices/system/cpu/present")
 ALL_CORES_ON = "Choose a power mode that keeps all cores on: `sudo nvpmodel -m 0`, and reboot if it asks."
 
-_PATH_IN_LIBRARY = b"/sys/devices/system/cpu/present\0"
+_PRESENT_IN_LIBRARY = "/sys/devices/system/cpu/present"
+_PROVIDER_BRIDGE = "libonnxruntime_providers_shared.so"
 _MFD_CLOEXEC = 1
 
 
@@ -42,7 +43,7 @@ def cores_shown() -> str | None:
 
 
 def cores_to_show() -> str | None:
-    """The online cores before the first gap, whose numbers are all below their count. None if that is every core."""
+    """The online cores before the first gap, so that no number exceeds their count. None if that is every core."""
     try:
         online, present = ONLINE.read_text().strip(), PRESENT.read_text().strip()
     except OSError:  # then cpuinfo cannot read them either
@@ -66,17 +67,27 @@ class _Loader(ExtensionFileLoader):
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         try:
-            cores = _memory_file("present-cores", f"{self.cores}\n".encode())
-            copy = _memory_file("onnxruntime", _redirected(Path(self.path).read_bytes(), cores))
-            module = super().create_module(ModuleSpec(spec.name, self, origin=copy))
+            module = super().create_module(ModuleSpec(spec.name, self, origin=self._copy()))
         except (OSError, ImportError) as error:
             raise DeviceUnavailable(
-                "ONNX Runtime would abort because CPU cores are offline, and a copy that avoids this "
-                f"cannot be loaded from memory ({error}). {ALL_CORES_ON} "
+                f"ONNX Runtime would abort because CPU cores are offline, and the way around that failed ({error}). "
+                f"{ALL_CORES_ON} "
                 "Or use the `onnxruntime` wheel from PyPI, and allow this process memfd_create and /proc."
             ) from error
         module.__file__ = self.path
         return module
+
+    def _copy(self) -> str:
+        if not self.cores.startswith("0"):
+            raise ImportError("it needs core 0 online")
+        library = Path(self.path).read_bytes()
+        if _PRESENT_IN_LIBRARY.encode() not in library:
+            raise ImportError("this build does not hold cpuinfo")
+        library = _with_string(library, _PRESENT_IN_LIBRARY, _memory_file("cores", f"{self.cores}\n".encode()))
+        # It warns unless it finds this file in its own folder, which for the copy is /proc/self/fd.
+        if (bridge := Path(self.path).with_name(_PROVIDER_BRIDGE)).exists():
+            library = _with_string(library, _PROVIDER_BRIDGE, str(os.open(bridge, os.O_RDONLY)))
+        return _memory_file("onnxruntime", library)
 
 
 def _is_fixed() -> bool:
@@ -85,12 +96,10 @@ def _is_fixed() -> bool:
     return tuple(map(int, re.findall(r"\d+", version)[:2])) >= FIRST_FIXED_RELEASE
 
 
-def _redirected(library: bytes, path: str) -> bytes:
-    if _PATH_IN_LIBRARY not in library:
-        raise ImportError("this build does not hold cpuinfo")
-    # The linker may keep another string, such as "present", in the end of this one, so the end stays.
-    start = f"{path}\0".encode()
-    return library.replace(_PATH_IN_LIBRARY, start + _PATH_IN_LIBRARY[len(start) :])
+def _with_string(library: bytes, old: str, shorter: str) -> bytes:
+    """The linker may keep another string, such as "present", in the end of the old one, so that end stays."""
+    before, after = f"{old}\0".encode(), f"{shorter}\0".encode()
+    return library.replace(before, after + before[len(after) :])
 
 
 def _memory_file(name: str, content: bytes) -> str:

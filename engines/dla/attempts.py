@@ -10,8 +10,8 @@ from engines.plan import Plan, Recipe
 from engines.tensorrt_building import Progress
 
 
-def plan_and_build(recipe: Recipe, folder: Path, progress: Progress) -> None:
-    """Fills the folder with a plan and its loadable. Each refusal leads to an earlier cut."""
+def build_or_replan(recipe: Recipe, folder: Path, progress: Progress) -> None:
+    """Adds the loadable to a folder that holds a plan. Each refusal leads to an earlier cut."""
     rejected: dict[str, str] = {}
     while True:
         try:
@@ -29,11 +29,12 @@ def plan_and_build(recipe: Recipe, folder: Path, progress: Progress) -> None:
                 f'{LayersRejected(reasons)} No cut avoids that. Put the model on the GPU: devices = ["gpu"].'
             )
         rejected |= reasons
+        make_plan(recipe, "dla", folder, rejected=rejected)
 
 
 def _build_cut(recipe: Recipe, folder: Path, rejected: Mapping[str, str], progress: Progress) -> None:
     """In INT8, falls back on the mix of precisions that NVIDIA's own YOLOv5 has."""
-    plan = make_plan(recipe, "dla", folder, rejected=rejected)
+    plan = Plan.load(folder)
     try:
         build_loadable(plan, folder, folder, progress=progress)
     except BuildError as error:

@@ -14,9 +14,10 @@ from engines.errors import BuildError, DeviceUnavailable
 from engines.graph.layouts import dla_output
 from engines.graph.network import Network
 from engines.plan import DEVICE_GRAPH_FILE, Plan
-from engines.tensorrt_building import ParsedNetwork, Progress, check_precision, create_config, run_build
+from engines.tensorrt_building import ParsedNetwork, Progress, create_config, run_build
 from engines.tensorrt_library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
+    check_precision,
     create_builder,
     create_runtime,
     import_tensorrt,

@@ -52,7 +52,7 @@ class DlaEngine(Engine):
         self._tasks: dict[Slot, _Task] = {}
         self._in_flight: deque[Slot] = deque()
         self._fault: str | None = None
-        path = artifact.engine_folder / LOADABLE_FILE
+        path = artifact.folder / LOADABLE_FILE
         self._loadable = _read_loadable(path)  # cuDLA may read it for as long as the module is loaded
         try:
             with ExitStack() as self._owner:

@@ -10,10 +10,11 @@ from engines.gpu.manifest import ENGINE_FILE, Binding, Manifest
 from engines.gpu.timing_cache import TimingCache
 from engines.gpu.wrapping import wrap_graph
 from engines.plan import DEVICE_GRAPH_FILE, Plan
-from engines.tensorrt_building import ParsedNetwork, Progress, check_precision, create_config, run_build
+from engines.tensorrt_building import ParsedNetwork, Progress, create_config, run_build
 from engines.tensorrt_library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     NUMPY_TYPES,
+    check_precision,
     create_builder,
     import_tensorrt,
     summarize,

@@ -61,7 +61,7 @@ class GpuEngine(Engine):
     queue_depth = 2
 
     def __init__(self, artifact: Artifact, *, slots: int = 1, stream: int | None = None) -> None:
-        manifest = Manifest.load(artifact.engine_folder)
+        manifest = Manifest.load(artifact.folder)
         self._cuda = cuda = import_pycuda()
         self._cleanup = ExitStack()
         self._submitted: deque[Slot] = deque()
@@ -75,7 +75,7 @@ class GpuEngine(Engine):
             cleanup.callback(self._compute.close)
             self._copies: Stream = OwnStream(cuda) if stream is None else self._compute
             cleanup.callback(self._copies.close)
-            network = LoadedNetwork(cuda, artifact.engine_folder, manifest)
+            network = LoadedNetwork(cuda, artifact.folder, manifest)
             cleanup.callback(network.close)
             runs = [_Run(cuda, manifest, network, self._compute, cleanup) for _ in range(slots)]
             self._runs = {run.slot: run for run in runs}

@@ -52,7 +52,7 @@ def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
     engines: dict[Path, tuple[Engine, list[Slot]]] = {}
     models = {}
     for name, artifact, reduced_decode in spec.models:
-        is_new = artifact.engine_folder not in engines
+        is_new = artifact.folder not in engines
         if is_new:
             engine = open_engine(
                 artifact,
@@ -61,9 +61,9 @@ def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
                 timeout_s=max(_DRIVER_TIMEOUT_S, spec.device_timeout_s or 0),
                 cpu_threads=spec.cpu_threads,
             )
-            engines[artifact.engine_folder] = closing.enter_context(engine), list(engine.slots)
+            engines[artifact.folder] = closing.enter_context(engine), list(engine.slots)
         pipeline = Pipeline(artifact, reduced_decode=reduced_decode)
-        model = models[name] = LoadedModel(artifact.plan, pipeline, *engines[artifact.engine_folder])
+        model = models[name] = LoadedModel(artifact.plan, pipeline, *engines[artifact.folder])
         if is_new:
             model.measure(most_runs=1)  # a first run is slow, and says nothing of the next
         model.measure(most_runs=1)

@@ -92,7 +92,7 @@ def _warm_up(placed: Placement, engine: Engine, board: Board, image: bytes | Non
         device=str(placed.device),
         hardware=hardware.name,
         stand_in=hardware.stand_in,
-        engine_key=placed.artifact.engine_folder.name,
+        engine_key=placed.artifact.key,
         precision=plan.precision,
         run_s=run_s,
         traffic_bytes=plan.traffic_bytes,

@@ -212,8 +212,8 @@ def profile_path(home: Path, profile: Profile) -> Path:
 
 def find_profile(home: Path, placements: Iterable[Placed], board: Board) -> FoundProfile:
     """The newest profile of exactly these models on this board with these settings."""
-    keys = {f"{placed.name}@{placed.device}": placed.artifact.engine_folder.name for placed in placements}
-    names = {label.rpartition("@")[0] for label in keys}
+    builds = {f"{placed.name}@{placed.device}": placed.artifact for placed in placements}
+    names = {label.rpartition("@")[0] for label in builds}
     related: list[tuple[list[str], Profile]] = []
     unreadable = None
     for path in sorted((home / "profiles").glob("*.json")):
@@ -223,17 +223,22 @@ def find_profile(home: Path, placements: Iterable[Placed], board: Board) -> Foun
             unreadable = str(error)
             continue
         if names & {entry.model for entry in profile.replicas}:
-            related.append((_model_changes(profile.engine_keys(), keys) + board.changes_since(profile.board), profile))
+            related.append(
+                (_model_changes(profile.engine_keys(), builds) + board.changes_since(profile.board), profile)
+            )
     if not related:
         return FoundProfile(None, unreadable)
     changes, nearest = min(related, key=lambda pair: (len(pair[0]), -pair[1].created.timestamp()))
     return FoundProfile(None, _stale_reason(nearest.created, changes)) if changes else FoundProfile(nearest, None)
 
 
-def _model_changes(then: dict[str, str], now: dict[str, str]) -> list[str]:
+def _model_changes(then: dict[str, str], now: dict[str, Artifact]) -> list[str]:
     changes = [f"{label} is no longer served" for label in then if label not in now]
     changes += [f"{label} is not in it" for label in now if label not in then]
-    return changes + [f"{label} has changed" for label in now if then.get(label, now[label]) != now[label]]
+    rebuilt = (
+        label for label in now if label in then and then[label] not in (now[label].key, now[label].first_release_key)
+    )
+    return changes + [f"{label} has changed" for label in rebuilt]
 
 
 def _stale_reason(created: datetime, changes: Sequence[str]) -> str:

@@ -56,7 +56,7 @@ class Container:
         alone = replica.alone.model_copy(
             update={"mean_ms": replica.alone.mean_ms.model_copy(update={"value": 1000 * RUN_S})}
         )
-        key = placed.artifact.engine_folder.name
+        key = placed.artifact.key
         replica = replica.model_copy(
             update={"engine_key": key, "alone": alone, "demand_gbps": gbps, "demand_source": "estimate"}
         )

@@ -22,7 +22,7 @@ def command(config: ConfigArgument = None, model: ModelOption = None, as_json: J
                 "device": str(placement.device),
                 "task": plan.task,
                 "precision": plan.precision,
-                "folder": str(placement.artifact.engine_folder),
+                "folder": str(placement.artifact.folder),
             }
         )
     if as_json:

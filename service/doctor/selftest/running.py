@@ -50,7 +50,7 @@ def run_case_on_cue(case: Case, device: Device, seconds: float) -> Generator[Non
 
 def raw_descriptors(artifact: Artifact) -> dict[str, list[dict[str, Any]]]:
     """Not through the engine, which refuses to open just where the descriptors are a surprise."""
-    library, loadable = cudla.load(), (artifact.engine_folder / LOADABLE_FILE).read_bytes()
+    library, loadable = cudla.load(), (artifact.folder / LOADABLE_FILE).read_bytes()
     device, module = c_void_p(), c_void_p()
     with ExitStack() as owner:
         library.cudlaCreateDevice(0, device, cudla.CUDLA_STANDALONE)

@@ -49,7 +49,7 @@ def multiplier(folder, inputs, outputs, precision="fp16"):
         outputs=outputs,
         results=outputs,
     )
-    return Artifact(plan=plan, plan_folder=folder, engine_folder=folder)
+    return Artifact(plan=plan, folder=folder)
 
 
 def doubler(folder, shape=(1, 3, 5, 7)):

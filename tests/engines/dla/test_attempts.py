@@ -48,7 +48,7 @@ def test_constants_and_slices_keep_nothing_off_the_dla(build, tmp_path, version,
     artifact = build(path, version, task="raw")
     assert [node.op for node in artifact.plan.moved] == ["Reshape"]
     assert not any("again" in line for line in build.said)
-    assert_exact(path, artifact.plan, artifact.plan_folder)
+    assert_exact(path, artifact.plan, artifact.folder)
 
 
 @pytest.mark.parametrize("model", ["yolov5n.onnx", "yolov5n-dynamo-opset18.onnx"])
@@ -68,7 +68,7 @@ def test_a_refusal_that_names_no_layer_is_traced_to_one(build, tmp_path, monkeyp
     path = graphs.detector(tmp_path / "m.onnx", ending="convolutions")
     artifact = build(path, task="raw")
     assert [node.name for node in artifact.plan.moved if "TensorRT rejects" in node.reason] == [culprit]
-    assert_exact(path, artifact.plan, artifact.plan_folder)
+    assert_exact(path, artifact.plan, artifact.folder)
 
 
 def test_a_refusal_that_no_cut_avoids_ends(build, tmp_path, monkeypatch):

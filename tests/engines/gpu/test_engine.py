@@ -20,7 +20,7 @@ from tests.engines.gpu.standins import VERSIONS, standins_fixture  # noqa: F401
 
 def build(plan, folder):
     build_engine(plan, folder, folder, timing_cache=folder / "timings")
-    return Artifact(plan=plan, plan_folder=folder, engine_folder=folder)
+    return Artifact(plan=plan, folder=folder)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def load(artifact, slot, seed, floor=-math.inf):
     pixels = plans.random_pixels(artifact.plan, seed)
     slot.inputs["images"].write(pixels)
     slot.objectness_floor = floor
-    return plans.head_rows(artifact.plan, plans.reference(artifact.plan, artifact.plan_folder, pixels))
+    return plans.head_rows(artifact.plan, plans.reference(artifact.plan, artifact.folder, pixels))
 
 
 def assert_whole_heads(artifact, slot, expected):
@@ -236,7 +236,7 @@ def test_an_engine_from_another_tensorrt_is_explained(detector, standins):
     ],
 )
 def test_damaged_files_are_explained(detector, name, change, message):
-    path = detector.engine_folder / name
+    path = detector.folder / name
     if change is None:
         path.unlink()
     else:

@@ -44,7 +44,7 @@ def build(tmp_path_factory):
         plan = make_plan(recipe, target, folder)
         if target == "gpu":
             build_engine(plan, folder, folder, timing_cache=cache, progress=print)
-        return Artifact(plan=plan, plan_folder=folder, engine_folder=folder)
+        return Artifact(plan=plan, folder=folder)
 
     return build
 
@@ -168,7 +168,7 @@ def test_an_int8_engine_computes_its_graph(build, tmp_path):
     plan = plans.detector(tmp_path, precision="int8", scales=scales, fp16_nodes=("coarse/Conv",))
     build_engine(plan, tmp_path, tmp_path, timing_cache=tmp_path / "timings")
     pixels = plans.random_pixels(plan, seed=1)
-    with GpuEngine(Artifact(plan=plan, plan_folder=tmp_path, engine_folder=tmp_path)) as engine:
+    with GpuEngine(Artifact(plan=plan, folder=tmp_path)) as engine:
         (slot,) = engine.slots
         slot.inputs["images"].write(pixels)
         engine.run(slot)

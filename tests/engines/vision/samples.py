@@ -31,7 +31,7 @@ def artifact(image, outputs, decoding, *, folder=Path(), **fields):
         fields = {"model_inputs": inputs, "inputs": inputs} | fields
     fields = {"results": outputs} | fields
     plan = Plan(target="cpu", precision="fp32", task=task, decoding=decoding, image=image, outputs=outputs, **fields)
-    return Artifact(plan=plan, plan_folder=folder, engine_folder=folder)
+    return Artifact(plan=plan, folder=folder)
 
 
 def poisoned(spec, *, uncached=False):

@@ -17,7 +17,7 @@ SCENE = Image.open(SHAPES_PICTURE).convert("RGB")
 
 
 def detector(path, folder):
-    artifact = Artifact(plan=make_plan(Recipe(path=path), "cpu", folder), plan_folder=folder, engine_folder=folder)
+    artifact = Artifact(plan=make_plan(Recipe(path=path), "cpu", folder), folder=folder)
     engine = CpuEngine(artifact)
     return lambda payload, **settings: Pipeline(artifact, **settings).run(engine, payload, Options())
 

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,9 @@ from tests.service.reports.modelled_machine import Machine
 
 
 def placed(name="yolo", device="dla:0", key="key"):
-    return SimpleNamespace(name=name, device=Device.parse(device), artifact=SimpleNamespace(engine_folder=Path(key)))
+    return SimpleNamespace(
+        name=name, device=Device.parse(device), artifact=SimpleNamespace(key=key, first_release_key=None)
+    )
 
 
 BOTH = [placed(), placed("resnet", "gpu")]
