@@ -7,15 +7,20 @@ PYTEST_ARGS ?= -n 3 --dist loadfile
 # TensorRT is a system package on a Jetson, so the environment must see the system's packages where it is present.
 HAS_TENSORRT := $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('tensorrt') else '')")
 INSTALL = $(VENV)/bin/python -m pip install --quiet
-BUILD_INPUTS = pyproject.toml hatch_build.py engines/vision/kernels.c
+BUILD_INPUTS = pyproject.toml hatch_build.py $(wildcard engines/*/kernels.c)
 
-.PHONY: run test lint
+.PHONY: run test test-arm lint
 
 run: $(VENV)/.has-server
 	exec $(VENV)/bin/abreast serve $(CONFIG) --port $(PORT)
 
 test: $(VENV)/.has-tests
 	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+# With TEST_ARM_LONG=1, more images and every command.
+test-arm: $(VENV)/.has-tests
+	tests/drivers/as-arm true
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal tests/arm
 
 lint: $(VENV)/.has-tests
 	$(VENV)/bin/ruff check .
