@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from service.reports.load_connection import Connection, Target
+from service.tools.bench.connection import Connection, Target
 
 _PATIENCE_S = 60
 

@@ -23,7 +23,7 @@ from urllib.parse import urlencode
 from benchmarks.clients import Message, Reply, closed_loop
 from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, reference_boxes, verdict
 from benchmarks.replaying import agreement_of, messages_for, replaying, yolo_table
-from service.telemetry.history import KEPT_RUNS
+from service.api.history import KEPT_RUNS
 from tests.servers import Server
 
 MOST_COST = 0.02

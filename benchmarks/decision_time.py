@@ -13,12 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.common import verdict
+from service.admission.interface import Admission, Decisions, JobSpec, Refusal
 from service.admission.scheduler import Scheduler
-from service.admission.terms import Admission, Decisions, Refusal, Request
-from service.reports.scenario import load_scenario
-from service.reports.scenario_world import world_from
-from service.reports.simulation import simulate
-from service.reports.world import Arrivals, World
+from service.tools.simulator.scenario import load_scenario
+from service.tools.simulator.scenario_world import world_from
+from service.tools.simulator.simulation import simulate
+from service.tools.simulator.world import Arrivals, World
 
 SCENARIOS = Path(__file__).resolve().parents[1] / "scenarios"
 TARGET_US = 100
@@ -32,7 +32,7 @@ def time_decisions(world: World) -> tuple[dict[str, list[float]], float]:
     class Timed(Scheduler):
         previous: Decisions | None = None
 
-        def offer(self, request: Request) -> Admission | Refusal:
+        def offer(self, request: JobSpec) -> Admission | Refusal:
             began = time.thread_time_ns()
             answer = super().offer(request)
             times["refuse" if isinstance(answer, Refusal) else "admit"].append((time.thread_time_ns() - began) / 1e3)

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import verdict
-from service.defaults.embedded import SHAPES_MODEL
+from service.models.defaults.embedded import SHAPES_MODEL
 from tests.deploy.nginx import NGINX, balancer
 from tests.servers import serving
 from training.scenes import encode_jpeg, make_scene

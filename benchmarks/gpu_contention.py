@@ -23,15 +23,15 @@ import numpy as np
 
 from benchmarks.common import argument_parser, verdict
 from benchmarks.polled_lanes import LoadWork, Now, PolledExecutor, PolledGenerator, PolledServer, Poller, Stream, Work
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
+from service.admission.interface import Policy, ScheduledModel, SchedulerSettings
 from service.admission.priors import SlowdownPriors
-from service.admission.terms import ModelTerms, Policy, Settings
-from service.reports import intervals
-from service.reports.executors import Subject
-from service.reports.profile_file import Profile
-from service.reports.profiler import Method, measure_profile
-from service.reports.trials import Rig, Trial
+from service.models.profiles import Profile
 from service.telemetry.board import Board
+from service.tools.profiler import intervals
+from service.tools.profiler.executors import LoadedReplica
+from service.tools.profiler.measurement import Method, measure_profile
+from service.tools.profiler.trials import Trial, TrialRunner
 
 ON_TIME, FIFO_ON_TIME, PREDICTION_ERROR = 0.99, 0.5, 0.06
 SMALL_MULTIPROCESSORS = 16
@@ -56,8 +56,8 @@ SCENARIOS = (Scenario(2.5, 0.9), Scenario(2.5, 0.75), Scenario(5.0, 0.9))
 @dataclass
 class Testbed:
     board: Board
-    frames: Subject
-    flood: Subject
+    frames: LoadedReplica
+    flood: LoadedReplica
     work: dict[str, Work]  # by model
     generator: LoadWork
     generator_description: str
@@ -106,7 +106,7 @@ def profile_and_predict(bed: Testbed, seconds: float) -> tuple[Profile, list[Pre
     method = Method(seconds, levels=PROFILED_LEVELS, rates={subject.model: 200 for subject in (bed.frames, bed.flood)})
     profile = measure_profile(executors, generator, bed.board, method, clock=poller)
 
-    priors, rig, trial_s = SlowdownPriors(profile.beliefs()), Rig(executors, generator, poller), seconds / 200
+    priors, rig, trial_s = SlowdownPriors(profile.estimates()), TrialRunner(executors, generator, poller), seconds / 200
     predictions = []
     for level in HELD_OUT_LEVELS:
         repeats = [
@@ -123,15 +123,15 @@ def compare_policies(bed: Testbed, profile: Profile, scenario: Scenario, seconds
     """Each policy runs for `seconds` in all, in interleaved rounds that each start from the profile alone."""
     solo_s, flood_s = (entry.alone.mean_ms.value / 1000 for entry in profile.replicas)
     deadline_s = solo_s * (1 + scenario.deadline * (profile.together[0].slowdown.value - 1))
-    frame_terms = ModelTerms(bed.frames.model, (bed.frames.device,), deadline_s, priority=1)
-    flood_terms = ModelTerms(bed.flood.model, (bed.flood.device,), FLOOD_DEADLINE_S, priority=2)
+    frame_terms = ScheduledModel(bed.frames.model, (bed.frames.device,), deadline_s, priority=1)
+    flood_terms = ScheduledModel(bed.flood.model, (bed.flood.device,), FLOOD_DEADLINE_S, priority=2)
     rounds: dict[Policy, list[tuple[Stream, Stream]]] = {policy: [] for policy in get_args(Policy)}
     for _ in range(ROUNDS):
         for policy, played in rounds.items():
             frames = Stream(frame_terms, bed.work[frame_terms.name], scenario.period * solo_s)
             flood = Stream(flood_terms, bed.work[flood_terms.name], None)
-            settings = Settings(policy, grant_ahead=True)
-            PolledServer([frames, flood], profile.beliefs(), settings, bed.now).serve(seconds / ROUNDS)
+            settings = SchedulerSettings(policy, grant_ahead=True)
+            PolledServer([frames, flood], profile.estimates(), settings, bed.now).serve(seconds / ROUNDS)
             played.append((frames, flood))
     outcomes: dict[str, Outcome] = {policy: _outcome(played, seconds) for policy, played in rounds.items()}
     return Comparison(1 / (scenario.period * solo_s), 1000 * deadline_s, (1 - 1 / scenario.period) / flood_s, outcomes)
@@ -194,19 +194,21 @@ def run_on_gpu(
     data: Path, flood_mib: int, scale: float
 ) -> tuple[Profile, list[Prediction], list[Comparison], dict[str, bool]]:
     from benchmarks.split_gpu import EngineWork, FloodWork, GeneratorWork, SplitGpu
-    from engines.building import build_artifact
+    from engines.builds.building import build_artifact
+    from engines.builds.store import Store
+    from engines.core.payloads import EncodedImage, Options
+    from engines.core.plan import BuildConfig
     from engines.gpu.engine import GpuEngine
-    from engines.jobs import EncodedImage, Options
-    from engines.pipeline import Pipeline
-    from engines.plan import Recipe
-    from engines.store import Store
-    from service.home import abreast_home
+    from engines.tasks.processor import Processor
+    from service.config.home import abreast_home
     from tests.boxes import match_boxes
 
-    artifact = build_artifact(Recipe(path=data / "models" / "yolov5n.onnx"), "gpu", Store(abreast_home() / "store"))
+    artifact = build_artifact(
+        BuildConfig(path=data / "models" / "yolov5n.onnx"), "gpu", Store(abreast_home() / "store")
+    )
     gpu = SplitGpu(SMALL_MULTIPROCESSORS)
     stream, flood, small, large = gpu.small.stream(), FloodWork(gpu, flood_mib << 20), gpu.small, gpu.large
-    frames = Subject(
+    frames = LoadedReplica(
         model="yolov5n",
         device=f"gpu:{small.multiprocessors}sm",
         hardware=f"{small.multiprocessors} multiprocessors of an {gpu.name}",
@@ -228,18 +230,18 @@ def run_on_gpu(
         deadline_ms=1000 * FLOOD_DEADLINE_S,
         priority=2,
     )
-    pipeline = Pipeline(artifact)
+    processor = Processor(artifact)
     picture = max((data / "coco" / "images").iterdir(), key=lambda path: path.stat().st_size)
     payload = EncodedImage(picture.read_bytes())
     with GpuEngine(artifact, stream=stream) as engine:
-        undisturbed = pipeline.run(engine, payload, Options())
+        undisturbed = processor.run(engine, payload, Options())
         for _ in range(200):  # until the clocks are up
             engine.run(engine.slots[0])
         work: dict[str, Work] = {frames.model: EngineWork(gpu, engine, stream), copies.model: flood}
         description = f"a copy kernel on {large.multiprocessors} multiprocessors of the same GPU"
         board = Board(name=f"{gpu.name}, split in two by green contexts")
         figures = run(Testbed(board, frames, copies, work, GeneratorWork(gpu), description), scale)
-        last = pipeline.finish(pipeline.prepare(payload), engine.slots[0], Options())
+        last = processor.finish(processor.prepare(payload), engine.slots[0], Options())
     boxes = len(getattr(undisturbed, "boxes", ()))
     same = boxes > 0 and match_boxes(undisturbed, last, pixels=0.01, score=1e-4).found == 1
     checks = {

@@ -23,7 +23,11 @@ import onnx
 
 from benchmarks import baseline
 from benchmarks.common import argument_parser, coco_images, reference_boxes
-from engines.errors import AbreastError, BuildError
+from engines.builds.planner import make_plan
+from engines.core.errors import AbreastError, BuildError
+from engines.core.payloads import Options, RawFrame
+from engines.core.plan import Artifact, BuildConfig
+from engines.core.tensors import Array
 from engines.gpu.builder import build_engine
 from engines.gpu.driver import import_pycuda
 from engines.gpu.engine import GpuEngine
@@ -31,12 +35,10 @@ from engines.gpu.manifest import ENGINE_FILE
 from engines.gpu.probe import gpu_identity
 from engines.gpu.replay import CudaGraph
 from engines.gpu.timing_cache import TimingCache
-from engines.graph.planner import make_plan
-from engines.jobs import Options, RawFrame
-from engines.pipeline import Pipeline
-from engines.plan import Artifact, Recipe
-from engines.tensorrt_building import ParsedNetwork, create_config, run_build
-from engines.tensorrt_library import (
+from engines.images.memory import keep_large_buffers
+from engines.tasks.processor import Processor
+from engines.tensorrt.building import ParsedNetwork, create_config, run_build
+from engines.tensorrt.library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     NUMPY_TYPES,
     create_builder,
@@ -46,8 +48,6 @@ from engines.tensorrt_library import (
     take_messages,
     tensorrt_version,
 )
-from engines.tensors import Array
-from engines.vision.memory import keep_large_buffers
 from tests.boxes import match_images
 
 
@@ -132,13 +132,13 @@ def median_ms(sides: dict[str, Callable[[], object]], rounds: int) -> dict[str, 
 
 
 def compare_frames(
-    engine: GpuEngine, pipeline: Pipeline, stock: PlainEngine, frames: dict[str, Array], golden: Any, rounds: int
+    engine: GpuEngine, processor: Processor, stock: PlainEngine, frames: dict[str, Array], golden: Any, rounds: int
 ) -> bool:
     """Returns whether every side found the reference's boxes."""
     raw = {name: RawFrame(frame.tobytes(), frame.shape[1], frame.shape[0], "bgr") for name, frame in frames.items()}
     sides: dict[str, Callable[[], Any]] = {
         "PyCUDA loop": lambda: {name: detect_with_pycuda(stock, frame) for name, frame in frames.items()},
-        "Abreast": lambda: {name: pipeline.run(engine, frame, Options()) for name, frame in raw.items()},
+        "Abreast": lambda: {name: processor.run(engine, frame, Options()) for name, frame in raw.items()},
     }
     times = median_ms(sides, rounds)
     agreements = {name: match_images(golden, side(), pixels=2, score=0.03) for name, side in sides.items()}
@@ -177,7 +177,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
     identity = gpu_identity()
     print(f"{identity['name']}, TensorRT {identity['tensorrt']}; YOLOv5n in FP16; one host thread; wall time.")
     model = arguments.data / "models" / "yolov5n.onnx"
-    plan = make_plan(Recipe(path=model), "gpu", folder)
+    plan = make_plan(BuildConfig(path=model), "gpu", folder)
     build_engine(plan, folder, folder, timing_cache=arguments.timing_cache or folder / "timings", progress=print)
     stock_engine = build_stock_engine(model, arguments.stock_timing_cache or folder / "stock-timings")
 
@@ -193,7 +193,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
             closing(PlainEngine((folder / ENGINE_FILE).read_bytes())) as same,
             closing(PlainEngine(stock_engine)) as stock,
         ):
-            is_right = compare_frames(engine, Pipeline(artifact), stock, frames, golden, arguments.rounds)
+            is_right = compare_frames(engine, Processor(artifact), stock, frames, golden, arguments.rounds)
             first, second = engine.slots
             (pixels,) = first.inputs.values()
             second.inputs[pixels.spec.name].memory[:] = pixels.memory

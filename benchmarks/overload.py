@@ -13,8 +13,8 @@ import sys
 from benchmarks.clients import answered_per_second, closed_loop
 from benchmarks.common import argument_parser, coco_images, machine, pin, verdict
 from benchmarks.replaying import CACHE, messages_for, replaying, yolo_table
-from service.reports.load import run_load
-from service.reports.load_plan import Load
+from service.tools.bench.load import run_load
+from service.tools.bench.streams import Load
 from tests.servers import Server, serving
 
 OVERLOAD = 3

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from service.admission.interface import CostEstimates, JobSpec, Refusal, ScheduledModel, SchedulerSettings
 from service.admission.scheduler import Scheduler
-from service.admission.terms import Beliefs, ModelTerms, Refusal, Request, Settings
-from service.reports.executors import Run, Subject
+from service.tools.profiler.executors import LoadedReplica, Run
 
 Now = Callable[[], float]
 
@@ -56,7 +56,7 @@ class Poller:
 
 
 class PolledExecutor:
-    def __init__(self, poller: Poller, work: Work, subjects: Sequence[Subject] = ()) -> None:
+    def __init__(self, poller: Poller, work: Work, subjects: Sequence[LoadedReplica] = ()) -> None:
         self.subjects = subjects
         self._poller, self._work = poller, work
         self._runs: list[Run] = []
@@ -110,7 +110,7 @@ class PolledGenerator:
 class Stream:
     """A model's requests, and what became of them."""
 
-    terms: ModelTerms
+    terms: ScheduledModel
     work: Work
     period_s: float | None  # None is a flood: it sends again as soon as fewer than FLOOD_DEPTH are unanswered
     offered: int = 0
@@ -135,9 +135,11 @@ class PolledServer:
     stream's requests are offered at once, and the others' when there is nothing to grant.
     """
 
-    def __init__(self, streams: Sequence[Stream], beliefs: Beliefs, settings: Settings, now: Now) -> None:
+    def __init__(
+        self, streams: Sequence[Stream], estimates: CostEstimates, settings: SchedulerSettings, now: Now
+    ) -> None:
         self._streams, self._now = streams, now
-        self._scheduler = Scheduler([stream.terms for stream in streams], beliefs, settings, now)
+        self._scheduler = Scheduler([stream.terms for stream in streams], estimates, settings, now)
         self._admitted: dict[int, tuple[Stream, float]] = {}
         self._news: deque[Callable[[], None]] = deque()
         self._ids = itertools.count()
@@ -171,7 +173,7 @@ class PolledServer:
         terms = stream.terms
         id, arrived = next(self._ids), now if stream.period_s is None else stream.next_at
         stream.offered, stream.next_at = stream.offered + 1, arrived + (stream.period_s or 0.0)
-        answer = self._scheduler.offer(Request(id, terms.name, arrived, arrived + terms.deadline_s, terms.priority))
+        answer = self._scheduler.offer(JobSpec(id, terms.name, arrived, arrived + terms.deadline_s, terms.priority))
         if isinstance(answer, Refusal):
             stream.refused += 1
             stream.next_at += FLOOD_RETRY_S if stream.period_s is None else 0.0

@@ -24,16 +24,16 @@ import numpy as np
 
 from benchmarks import baseline
 from benchmarks.common import argument_parser, coco_images, reference_boxes
+from engines.builds.planner import make_plan
+from engines.core.engine import Slot
+from engines.core.payloads import EncodedImage, Options, Payload, RawFrame
+from engines.core.plan import DEVICE_GRAPH_FILE, Artifact, BuildConfig
+from engines.core.tensors import Array, TensorBuffer
 from engines.cpu.session import open_session
-from engines.engine import Slot
-from engines.graph.planner import make_plan
-from engines.jobs import EncodedImage, Options, Payload, RawFrame
-from engines.pipeline import Pipeline
-from engines.plan import DEVICE_GRAPH_FILE, Artifact, Recipe
-from engines.tensors import Array, TensorBuffer
-from engines.vision import kernels
-from engines.vision.header import read_header
-from engines.vision.memory import POOLED_FROM_BYTES, BufferPool, keep_large_buffers
+from engines.images import kernels
+from engines.images.header import read_header
+from engines.images.memory import POOLED_FROM_BYTES, BufferPool, keep_large_buffers
+from engines.tasks.processor import Processor
 from tests.boxes import Agreement, box_rows, match_boxes
 
 ROUNDS = 5
@@ -64,13 +64,13 @@ class Abreast:
     def __init__(
         self, model: Path, folder: Path, target: str, *, int8_input: bool = False, compiled: bool = True
     ) -> None:
-        plan = make_plan(Recipe(path=model), target, folder)
+        plan = make_plan(BuildConfig(path=model), target, folder)
         if int8_input:
             # As an INT8 build has it: quantised pixels in, and head convolutions that stay FP16.
             inputs = tuple(spec.model_copy(update={"dtype": "int8", "scale": 1 / 127}) for spec in plan.inputs)
             plan = plan.model_copy(update={"inputs": inputs})
         self.artifact = Artifact(plan=plan, folder=folder)
-        self.pipeline = Pipeline(self.artifact, compiled=compiled)
+        self.processor = Processor(self.artifact, compiled=compiled)
         self._network = open_session(folder / DEVICE_GRAPH_FILE)
         buffers = [
             {spec.name: replace(TensorBuffer.allocate(spec), uncached=target == "dla") for spec in specs}
@@ -79,8 +79,8 @@ class Abreast:
         self._slot = Slot(*buffers)
 
     def before(self, payload: Payload, options: Options) -> None:
-        self._prepared = self.pipeline.prepare(payload)
-        self.pipeline.load(self._prepared, self._slot, options)
+        self._prepared = self.processor.prepare(payload)
+        self.processor.load(self._prepared, self._slot, options)
 
     def network(self) -> None:
         outputs = self._slot.outputs
@@ -89,7 +89,7 @@ class Abreast:
             buffer.write(value)
 
     def after(self, options: Options) -> object:
-        return self.pipeline.finish(self._prepared, self._slot, options)
+        return self.processor.finish(self._prepared, self._slot, options)
 
 
 class Baseline:
@@ -149,7 +149,7 @@ def compare(sides: list[Side], files: dict[str, bytes], golden: dict[str, list])
             steps[f"{side.name} out"] = partial(side.steps.after, options)
         steps["decode"] = partial(baseline.decode, data)
         steps["header"] = partial(read_header, data)
-        steps["prepare"] = partial(sides[-1].steps.pipeline.prepare, EncodedImage(data))
+        steps["prepare"] = partial(sides[-1].steps.processor.prepare, EncodedImage(data))
         timings.append(cpu_ms(steps, rounds=3))
     ms = mean_ms(timings)
     total = {side.name: ms[f"{side.name} in"] + ms[f"{side.name} out"] for side in sides}
@@ -191,7 +191,7 @@ def grow_confidence(theirs: Baseline, ours: Abreast, files: list[bytes]) -> bool
 
 
 def grow_frames(theirs: Baseline, ours: Abreast, files: list[bytes]) -> None:
-    reduced = Pipeline(ours.artifact, reduced_decode=True)
+    reduced = Processor(ours.artifact, reduced_decode=True)
     slot = Slot({spec.name: replace(TensorBuffer.allocate(spec), uncached=True) for spec in reduced.plan.inputs}, {})
     options = Options()
 

@@ -19,12 +19,12 @@ from pycocotools.cocoeval import COCOeval
 from benchmarks import baseline
 from benchmarks.common import argument_parser
 from benchmarks.processing import EVALUATION
+from engines.builds.planner import make_plan
+from engines.core.payloads import EncodedImage
+from engines.core.plan import Artifact, BuildConfig
 from engines.cpu.engine import CpuEngine
-from engines.graph.planner import make_plan
-from engines.jobs import EncodedImage
-from engines.pipeline import Pipeline
-from engines.plan import Artifact, Recipe
-from engines.vision.memory import keep_large_buffers
+from engines.images.memory import keep_large_buffers
+from engines.tasks.processor import Processor
 
 LONG_SIDES = (1920, 3840)
 
@@ -36,16 +36,16 @@ def enlarged(path: Path, long_side: int) -> EncodedImage:
     return EncodedImage(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes())
 
 
-def score(pipeline: Pipeline, engine: CpuEngine, truth: COCO, payloads: dict[int, EncodedImage]) -> str:
+def score(processor: Processor, engine: CpuEngine, truth: COCO, payloads: dict[int, EncodedImage]) -> str:
     categories, rows, seconds = np.array(sorted(truth.cats)), [], 0.0
     slot = engine.slots[0]
     for image_id, payload in payloads.items():
         start = time.thread_time()
-        prepared = pipeline.prepare(payload)
+        prepared = processor.prepare(payload)
         seconds += time.thread_time() - start
-        pipeline.load(prepared, slot, EVALUATION)
+        processor.load(prepared, slot, EVALUATION)
         engine.run(slot)
-        result = pipeline.finish(prepared, slot, EVALUATION)
+        result = processor.finish(prepared, slot, EVALUATION)
         image = truth.imgs[image_id]
         boxes = result.boxes * ([image["width"] / result.width, image["height"] / result.height] * 2)
         boxes[:, 2:] -= boxes[:, :2]
@@ -71,7 +71,7 @@ def main() -> None:
     print(f"{'long side':>9}{'decode':>9}{'mAP50':>9}{'mAP50-95':>10}{'decode and resize, ms':>22}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        artifact = Artifact(plan=make_plan(Recipe(path=model), "cpu", folder), folder=folder)
+        artifact = Artifact(plan=make_plan(BuildConfig(path=model), "cpu", folder), folder=folder)
         with CpuEngine(artifact) as engine:
             for side in LONG_SIDES:
                 payloads = {
@@ -79,7 +79,7 @@ def main() -> None:
                     for key, image in truth.imgs.items()
                 }
                 for reduced in (False, True):
-                    figures = score(Pipeline(artifact, reduced_decode=reduced), engine, truth, payloads)
+                    figures = score(Processor(artifact, reduced_decode=reduced), engine, truth, payloads)
                     print(f"{side:9}{'reduced' if reduced else 'full':>9}{figures}")
 
 

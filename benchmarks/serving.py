@@ -24,7 +24,7 @@ from benchmarks.common import (
     verdict,
 )
 from benchmarks.replaying import CACHE, REPLAY_MS, agreement_of, messages_for, replaying, yolo_table
-from engines.vision.memory import keep_large_buffers
+from engines.images.memory import keep_large_buffers
 from tests.boxes import Agreement, match_boxes
 from tests.servers import Server, serving
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from benchmarks.common import verdict
-from service.admission.terms import Policy
-from service.reports.scenario import BelievedTable, Scenario, load_scenario
-from service.reports.scenario_world import world_from
-from service.reports.simulation import simulate
-from service.reports.world import World
+from service.admission.interface import Policy
+from service.tools.simulator.scenario import BelievedTable, Scenario, load_scenario
+from service.tools.simulator.scenario_world import world_from
+from service.tools.simulator.simulation import simulate
+from service.tools.simulator.world import World
 
 SCENARIOS = Path(__file__).resolve().parents[1] / "scenarios"
 GAIN_OVER_TURNS = {"tight": 1.3, "heavy": 1.25, "full": 1.3, "random": 1.3, "loose": 1.3}

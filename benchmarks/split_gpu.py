@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from engines.engine import Engine
-from engines.errors import AbreastError
+from engines.core.engine import Engine
+from engines.core.errors import AbreastError
 from engines.gpu.driver import call, import_bindings
 
 GENERATOR_BYTES = 1 << 30  # far more than the L2 cache

@@ -54,4 +54,4 @@ pip_install --require-hashes --only-binary :all: --requirement "$deploy/lock/ser
 [ "$part" != --dependencies ] || exit 0
 pip_install --force-reinstall "$deploy/.."
 # pip hides the build's warning. With -I, Python looks at the installed copy even from within the repository.
-"$prefix/bin/python" -I -c 'import sys; from engines.vision.kernels import absence; sys.exit(absence())'
+"$prefix/bin/python" -I -c 'import sys; from engines.images.kernels import absence; sys.exit(absence())'

@@ -6,7 +6,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from service.defaults.embedded import SHAPES_MODEL, SHAPES_PICTURE
+from service.models.defaults.embedded import SHAPES_MODEL, SHAPES_PICTURE
 from tests.boxes import match_boxes
 from training.scenes import encode_jpeg, make_scene, sample_scene
 

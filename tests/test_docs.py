@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from service.config import Config, LimitsConfig, ModelConfig, ServerConfig, load_config
-from service.reports.scenario import load_scenario
+from service.config.schema import Config, LimitsConfig, ModelConfig, ServerConfig, load_config
+from service.tools.simulator.scenario import load_scenario
 from tests import graphs
 from tests.scenes import PICTURE, distinct_pictures, shapes_table
 from tests.servers import AS_JETSON, ROOT, environment, serving
@@ -22,13 +22,13 @@ NOT_RUN = {
     r"sudo |journalctl |docker |kubectl |deploy/install\.sh|\. ~/|key=|curl .*\$key": "changes or needs the machine",
     r"make ": "is how these tests are run",
     r"python -m (training|benchmarks)": "takes minutes, or a GPU",
-    r"abreast doctor --selftest": "is run by tests/service/doctor",
+    r"abreast doctor --selftest": "is run by tests/service/tools/doctor",
     r"export |echo .* >> /tmp": "would touch files outside the test's folder",
 }
 SHORTER = {"profile": "--seconds 1", "bench": "--seconds 0.5"}
 
 QUICK_REPORT = (  # with short simulations, and one row of rates
-    "from service.reports.report import capacity; capacity.REQUESTS, capacity.MOST_REQUESTS = 200, 100; "
+    "from service.tools.report import capacity; capacity.REQUESTS, capacity.MOST_REQUESTS = 200, 100; "
     "from service.cli.main import main; main()"
 )
 
@@ -54,11 +54,11 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     graphs.detector(folder / "yolov5s.onnx")
     graphs.classifier(folder / "resnet18.onnx", size=224)
-    for name in ("frames", "other-frames", "docs", "service/defaults"):
+    for name in ("frames", "other-frames", "docs", "service/models/defaults"):
         (folder / name).mkdir(parents=True)
     for number, picture in enumerate(distinct_pictures(4)):
         (folder / ("frames", "other-frames")[number % 2] / f"{number}.jpg").write_bytes(picture)
-    for name in ("photo.jpg", "service/defaults/shapes.jpg"):
+    for name in ("photo.jpg", "service/models/defaults/shapes.jpg"):
         (folder / name).write_bytes(PICTURE)
     shutil.copy(ROOT / "docs" / "sample-profile.json", folder / "docs")
     shutil.copytree(ROOT / "scenarios", folder / "scenarios")

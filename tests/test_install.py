@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from engines.vision.kernels import library_path
+from engines.images.kernels import library_path
 from tests.scenes import PICTURE, assert_found_the_scene
 from tests.servers import ROOT, serving
 
@@ -18,7 +18,7 @@ def install_wheel(folder, **variables):
     path = next(folder.glob("*.whl"))
     with zipfile.ZipFile(path) as wheel:
         wheel.extractall(folder / "site")
-    ask = [sys.executable, "-S", "-c", "from engines.vision.kernels import absence; print(absence())"]
+    ask = [sys.executable, "-S", "-c", "from engines.images.kernels import absence; print(absence())"]
     return path.name, subprocess.check_output(ask, cwd=folder / "site", text=True).strip()
 
 

@@ -1,4 +1,4 @@
-"""Precision and recall on held-out scenes: python -m training.evaluate service/defaults/shapes.onnx"""
+"""Precision and recall on held-out scenes: python -m training.evaluate service/models/defaults/shapes.onnx"""
 
 import argparse
 from collections.abc import Iterable

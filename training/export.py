@@ -1,4 +1,4 @@
-"""Writes the embedded model and its sample picture: python -m training.export shapes.pt service/defaults"""
+"""Writes the embedded model and its sample picture: python -m training.export shapes.pt service/models/defaults"""
 
 import argparse
 import io

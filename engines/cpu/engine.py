@@ -1,10 +1,10 @@
 """The CPU as a device."""
 
+from engines.core.engine import Engine, Slot
+from engines.core.errors import InputError
+from engines.core.plan import DEVICE_GRAPH_FILE, Artifact
+from engines.core.tensors import TensorBuffer
 from engines.cpu.session import open_session
-from engines.engine import Engine, Slot
-from engines.errors import InputError
-from engines.plan import DEVICE_GRAPH_FILE, Artifact
-from engines.tensors import TensorBuffer
 
 
 class CpuEngine(Engine):

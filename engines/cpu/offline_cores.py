@@ -17,7 +17,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from engines.errors import DeviceUnavailable
+from engines.core.errors import DeviceUnavailable
 
 EXTENSION = "onnxruntime.capi.onnxruntime_pybind11_state"
 FIRST_FIXED_RELEASE = (1, 27)  # which needs Python 3.11; JetPack 6 has 3.10

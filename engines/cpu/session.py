@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engines.errors import ModelError
-from engines.tensors import Array
+from engines.core.errors import ModelError
+from engines.core.tensors import Array
 
 
 def open_session(graph: Path | bytes, threads: int = 1) -> Any:

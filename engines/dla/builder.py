@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from engines.core.errors import BuildError, DeviceUnavailable
+from engines.core.plan import DEVICE_GRAPH_FILE, Plan
 from engines.dla.engine import LOADABLE_FILE
 from engines.dla.refusals import explain_failure
-from engines.errors import BuildError, DeviceUnavailable
 from engines.graph.layouts import dla_output
 from engines.graph.network import Network
-from engines.plan import DEVICE_GRAPH_FILE, Plan
-from engines.tensorrt_building import ParsedNetwork, Progress, create_config, run_build
-from engines.tensorrt_library import (
+from engines.tensorrt.building import ParsedNetwork, Progress, create_config, run_build
+from engines.tensorrt.library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     check_precision,
     create_builder,

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from ctypes import c_void_p
 from dataclasses import dataclass
 
+from engines.core.plan import TensorSpec
+from engines.core.tensors import block_count, lane_count, row_bytes, size_bytes
 from engines.dla import cudla
-from engines.plan import TensorSpec
-from engines.tensors import block_count, lane_count, row_bytes, size_bytes
 
 DATA_TYPES = {"float16": cudla.CUDLA_DATA_TYPE_HALF, "int8": cudla.CUDLA_DATA_TYPE_INT8}
 DATA_FORMATS = {

@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from engines.core.engine import Engine, Slot
+from engines.core.errors import DeviceFault, DeviceUnavailable, ModelError
+from engines.core.plan import Artifact, Plan, TensorSpec
+from engines.core.tensors import TensorBuffer
 from engines.dla import cudla, nvsci
 from engines.dla.descriptors import Descriptor, Mismatch, match, read_descriptors
 from engines.dla.library import DriverError
 from engines.dla.probe import core_count
 from engines.dla.remedies import REBUILD, REPORT, explain
-from engines.engine import Engine, Slot
-from engines.errors import DeviceFault, DeviceUnavailable, ModelError
-from engines.plan import Artifact, Plan, TensorSpec
-from engines.tensors import TensorBuffer
 
 LOADABLE_FILE = "loadable.bin"
 TENSORRT_ENGINE_START = b"ftrt"

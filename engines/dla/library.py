@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from engines.errors import DeviceUnavailable
+from engines.core.errors import DeviceUnavailable
 
 # Where JetPack puts them. Containers do not always have these on the loader's path.
 JETPACK_FOLDERS = (

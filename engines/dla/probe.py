@@ -2,10 +2,10 @@
 
 from ctypes import c_bool, c_uint64
 
+from engines.core.errors import DeviceUnavailable
 from engines.dla import cudla, nvsci
 from engines.dla.library import DriverError, Library
 from engines.dla.remedies import explain
-from engines.errors import DeviceUnavailable
 
 HIGHEST_NVSCI_MINOR = 64
 

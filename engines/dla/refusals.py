@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from engines.errors import BuildError, GraphRejected, LayersRejected
-from engines.tensorrt_building import ParsedNetwork
-from engines.tensorrt_library import Message, summarize, take_messages
+from engines.core.errors import BuildError, GraphRejected, LayersRejected
+from engines.tensorrt.building import ParsedNetwork
+from engines.tensorrt.library import Message, summarize, take_messages
 
 # How the versions word a refusal. The name is a layer's, which may be one that the parser added for a node.
 NAMED = re.compile(

@@ -5,13 +5,13 @@ from typing import Any
 
 import onnx
 
-from engines.errors import BuildError
+from engines.core.errors import BuildError
+from engines.core.plan import DEVICE_GRAPH_FILE, Plan
 from engines.gpu.manifest import ENGINE_FILE, Binding, Manifest
 from engines.gpu.timing_cache import TimingCache
 from engines.gpu.wrapping import wrap_graph
-from engines.plan import DEVICE_GRAPH_FILE, Plan
-from engines.tensorrt_building import ParsedNetwork, Progress, create_config, run_build
-from engines.tensorrt_library import (
+from engines.tensorrt.building import ParsedNetwork, Progress, create_config, run_build
+from engines.tensorrt.library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     NUMPY_TYPES,
     check_precision,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engines.errors import DeviceUnavailable
+from engines.core.errors import DeviceUnavailable
 
 INSTALL_EXTRA = 'Install it with: pip install "abreast[gpu]"'
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from engines.engine import Engine, Shortlist, Slot
-from engines.errors import DeviceFault, DeviceUnavailable
+from engines.core.engine import Engine, Shortlist, Slot
+from engines.core.errors import DeviceFault, DeviceUnavailable
+from engines.core.plan import Artifact
 from engines.gpu.driver import CudaError, import_pycuda
 from engines.gpu.manifest import OBJECTNESS, Manifest
 from engines.gpu.memory import Mirror
 from engines.gpu.network import LoadedNetwork
 from engines.gpu.replay import CudaGraph
 from engines.gpu.streams import BorrowedStream, OwnStream, Stream
-from engines.plan import Artifact
-from engines.tensorrt_library import summarize, take_messages
+from engines.tensorrt.library import summarize, take_messages
 
 log = logging.getLogger("abreast")
 

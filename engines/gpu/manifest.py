@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from engines.errors import BuildError
-from engines.plan import Record, TensorSpec
+from engines.core.errors import BuildError
+from engines.core.plan import Record, TensorSpec
 
 ENGINE_FILE = "model.engine"
 MANIFEST_FILE = "engine.json"

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from engines.core.tensors import TensorBuffer, round_up, size_bytes
 from engines.gpu.manifest import Binding
-from engines.tensors import TensorBuffer, round_up, size_bytes
 
 ALIGNMENT = 256  # TensorRT's, for the address of a tensor
 

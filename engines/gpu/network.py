@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from engines.errors import BuildError
+from engines.core.errors import BuildError
 from engines.gpu.driver import CudaError
 from engines.gpu.manifest import ENGINE_FILE, Binding, Manifest
-from engines.tensorrt_library import (
+from engines.tensorrt.library import (
     NUMPY_TYPES,
     create_runtime,
     import_tensorrt,

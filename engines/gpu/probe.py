@@ -1,7 +1,7 @@
 """Whether there is a usable GPU, and which."""
 
 from engines.gpu.driver import import_pycuda
-from engines.tensorrt_library import import_tensorrt
+from engines.tensorrt.library import import_tensorrt
 
 
 def gpu_identity() -> dict[str, str]:

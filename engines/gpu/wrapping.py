@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from engines.core.plan import ImageInput, Plan, TensorSpec, YoloHead
+from engines.core.tensors import Array
 from engines.gpu.manifest import OBJECTNESS, Binding
-from engines.plan import ImageInput, Plan, TensorSpec, YoloHead
-from engines.tensors import Array
 
 SHORTLIST_ROWS = 512
 

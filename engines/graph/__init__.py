@@ -1,1 +1,1 @@
-"""ONNX in, plan out."""
+"""Work on ONNX graphs: folding, rewrites, the DLA's rules, the cut and INT8."""

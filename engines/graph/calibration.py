@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from engines.errors import InputError, ModelError
-from engines.graph.head import append_decoding
+from engines.core.errors import InputError, ModelError
+from engines.core.plan import ImageInput
+from engines.core.tensors import Array
 from engines.graph.network import Network, Node, Runner
 from engines.graph.sharing import STEPS, Group, activation_after
-from engines.graph.tasks import Reading
-from engines.plan import ImageInput
-from engines.tensors import Array
-from engines.vision.header import IMAGE_SUFFIXES
+from engines.images.header import IMAGE_SUFFIXES
+from engines.tasks.recognition import Interpretation
+from engines.tasks.yolo.head_search import append_decoding
 
 MOST_IMAGES = 200
 TRIAL_IMAGES = 16
@@ -53,16 +53,18 @@ def spread_over(files: Sequence[Path], most: int) -> list[Path]:
     return [files[index * len(files) // count] for index in range(count)]
 
 
-def calibrate(network: Network, reading: Reading, groups: Sequence[Group], files: Sequence[Path]) -> list[float]:
+def calibrate(
+    network: Network, interpretation: Interpretation, groups: Sequence[Group], files: Sequence[Path]
+) -> list[float]:
     """A scale for each group. The groups are in the order in which the network computes them."""
-    image = reading.image
+    image = interpretation.image
     assert image is not None
     sources = [name for group in groups for name in group.sources]
     histograms = _histograms(network, sources, (_load(path, image) for path in files))
     consumers = network.consumers()
     ranges = [_least_error_range({name: histograms[name] for name in group.sources}, consumers) for group in groups]
 
-    trial = _Trial(network, reading, [_load(path, image) for path in spread_over(files, TRIAL_IMAGES)])
+    trial = _Trial(network, interpretation, [_load(path, image) for path in spread_over(files, TRIAL_IMAGES)])
     scales = []
     for stage in _stages(network, groups):
         options = [[min(ranges[i][0] * widening, ranges[i][1]) / STEPS for i in stage] for widening in WIDENINGS]
@@ -73,7 +75,7 @@ def calibrate(network: Network, reading: Reading, groups: Sequence[Group], files
 
 
 def _load(path: Path, image: ImageInput) -> Array:
-    from engines.vision.inputs import model_input  # here, so that planning in FP16 never imports OpenCV
+    from engines.images.inputs import model_input  # here, so that planning in FP16 never imports OpenCV
 
     try:
         return model_input(path.read_bytes(), image)
@@ -130,11 +132,11 @@ def _stages(network: Network, groups: Sequence[Group]) -> list[list[int]]:
 class _Trial:
     """Measures how far the results move when some tensors are rounded."""
 
-    def __init__(self, network: Network, reading: Reading, inputs: list[Array]) -> None:
+    def __init__(self, network: Network, interpretation: Interpretation, inputs: list[Array]) -> None:
         self._network = network.copy()
-        if reading.head:
-            append_decoding(self._network, reading.head.levels)
-        self._decoding = reading.decoding
+        if interpretation.head:
+            append_decoding(self._network, interpretation.head.levels)
+        self._decoding = interpretation.decoding
         self._inputs = inputs
 
     def errors(self, groups: Sequence[Group], options: Sequence[Sequence[float]]) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engines.errors import ModelError
+from engines.core.errors import ModelError
 
 if TYPE_CHECKING:
     import onnx

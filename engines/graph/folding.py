@@ -13,11 +13,11 @@ import onnx.version_converter
 import onnxslim
 from onnx import TensorProto, numpy_helper
 
-from engines.errors import ModelError
+from engines.core.errors import ModelError
+from engines.core.plan import BuildConfig
 from engines.graph.files import graphs_in, read_model, tensors_in
 from engines.graph.network import Network, Runner, probe_inputs
 from engines.graph.qdq import lift_scales
-from engines.plan import Recipe
 
 DETECTOR_SIDE = 640
 CLASSIFIER_SIDE = 224
@@ -26,13 +26,13 @@ _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
 _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "Compress"}
 
 
-def load_network(recipe: Recipe) -> tuple[Network, dict[str, float]]:
+def load_network(build_config: BuildConfig) -> tuple[Network, dict[str, float]]:
     """The network, and the INT8 scales that were in it as Q/DQ nodes."""
-    model = read_model(recipe.path)
+    model = read_model(build_config.path)
     weights = {tensor.name for tensor in model.graph.initializer}
     for value in [value for value in model.graph.input if value.name in weights]:
         model.graph.input.remove(value)
-    pinned = _pin_inputs(model, recipe)
+    pinned = _pin_inputs(model, build_config)
     advice = (
         f"Its input was set to {pinned}: set input_size to a size that it takes, such as a multiple of its stride."
         if pinned
@@ -49,7 +49,7 @@ def load_network(recipe: Recipe) -> tuple[Network, dict[str, float]]:
             network = replace(_fold(network.to_model()), metadata=metadata)
     except Exception as error:  # ONNX, protobuf and onnxslim raise all kinds on a malformed graph
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"The graph in {recipe.path} is not valid ({cause}). {advice}") from error
+        raise ModelError(f"The graph in {build_config.path} is not valid ({cause}). {advice}") from error
     _complete_shapes(network)
     return network, scales
 
@@ -120,25 +120,28 @@ def _forget_shapes(model: onnx.ModelProto) -> None:
             value.type.tensor_type.ClearField("shape")
 
 
-def _pin_inputs(model: onnx.ModelProto, recipe: Recipe) -> str | None:
+def _pin_inputs(model: onnx.ModelProto, build_config: BuildConfig) -> str | None:
     """Makes every input static. Gives the image size where one had to be chosen."""
     pinned = None
     if not model.graph.input:
-        raise ModelError(f"{recipe.path} has no input. Export it again.")
+        raise ModelError(f"{build_config.path} has no input. Export it again.")
     for value in model.graph.input:
         if not value.type.tensor_type.HasField("shape"):
-            raise ModelError(f"The input {value.name} of {recipe.path} has no shape. Export it with fixed shapes.")
+            raise ModelError(
+                f"The input {value.name} of {build_config.path} has no shape. Export it with fixed shapes."
+            )
         sides = value.type.tensor_type.shape.dim
         wanted = {0: 1}
         if len(sides) == 4:
             channels_last = sides[3].dim_value in (1, 3) and sides[1].dim_value <= 0
             spatial = (1, 2) if channels_last else (2, 3)
             fixed = [sides[axis].dim_value for axis in spatial]
-            size = recipe.input_size or _default_size(model, recipe)
-            if recipe.input_size and any(0 < side != asked for side, asked in zip(fixed, size, strict=True)):
+            size = build_config.input_size or _default_size(model, build_config)
+            if build_config.input_size and any(0 < side != asked for side, asked in zip(fixed, size, strict=True)):
                 raise ModelError(
-                    f"input_size is {size[0]}x{size[1]}, but {recipe.path} was exported for {fixed[0]}x{fixed[1]}. "
-                    "Remove input_size, or export the model at that size or with dynamic shapes."
+                    f"input_size is {size[0]}x{size[1]}, but {build_config.path} was exported for "
+                    f"{fixed[0]}x{fixed[1]}. Remove input_size, or export the model at that size or with dynamic "
+                    "shapes."
                 )
             if min(fixed) <= 0:
                 _check_stride(model, size)
@@ -149,8 +152,8 @@ def _pin_inputs(model: onnx.ModelProto, recipe: Recipe) -> str | None:
                 continue
             if axis not in wanted:
                 raise ModelError(
-                    f"Axis {axis} of the input {value.name} of {recipe.path} has no fixed size, and only a batch or "
-                    "an image's sides can be chosen here. Export the model with fixed shapes."
+                    f"Axis {axis} of the input {value.name} of {build_config.path} has no fixed size, and only a "
+                    "batch or an image's sides can be chosen here. Export the model with fixed shapes."
                 )
             side.dim_value = wanted[axis]
     return pinned
@@ -161,13 +164,13 @@ def _metadata_numbers(model: onnx.ModelProto, key: str) -> list[int]:
     return [int(float(number)) for number in re.findall(r"[1-9][0-9]{0,3}(?:\.[0-9]*)?", text)]
 
 
-def _default_size(model: onnx.ModelProto, recipe: Recipe) -> tuple[int, int]:
-    if recipe.preprocess and recipe.preprocess.crop:
-        return recipe.preprocess.crop, recipe.preprocess.crop
+def _default_size(model: onnx.ModelProto, build_config: BuildConfig) -> tuple[int, int]:
+    if build_config.preprocess and build_config.preprocess.crop:
+        return build_config.preprocess.crop, build_config.preprocess.crop
     if trained := _metadata_numbers(model, "imgsz"):
         return trained[0], trained[-1]
     flat = all(len(value.type.tensor_type.shape.dim) == 2 for value in model.graph.output)
-    side = CLASSIFIER_SIDE if flat or recipe.task == "classify" else DETECTOR_SIDE
+    side = CLASSIFIER_SIDE if flat or build_config.task == "classify" else DETECTOR_SIDE
     return side, side
 
 

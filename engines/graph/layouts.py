@@ -1,9 +1,9 @@
 """Chooses the memory layout of each tensor that enters or leaves a device."""
 
+from engines.core.plan import Layout, TensorSpec
+from engines.core.tensors import size_bytes
 from engines.graph.network import Network
 from engines.graph.rules import MAX_HWC4_GROUPS
-from engines.plan import Layout, TensorSpec
-from engines.tensors import size_bytes
 
 
 def linear(network: Network, name: str) -> TensorSpec:

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from engines.core.errors import ModelError
+from engines.core.tensors import Array
 from engines.cpu.session import open_session, run_session
-from engines.errors import ModelError
-from engines.tensors import Array
 
 Shape = tuple[int, ...]
 

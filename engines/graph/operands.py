@@ -5,8 +5,8 @@ Batch normalisation is the one way to give the DLA a scale and a shift: its cons
 
 import numpy as np
 
+from engines.core.tensors import Array
 from engines.graph.network import Network, Node
-from engines.tensors import Array
 
 
 def scale_node(network: Network, hint: str, source: str, scale: Array | float, shift: Array | float) -> Node:

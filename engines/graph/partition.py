@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
+from engines.core.plan import MovedNode
+from engines.core.tensors import size_bytes
 from engines.graph.costs import multiply_adds
 from engines.graph.layouts import dla_input, dla_output
 from engines.graph.mincut import sink_side
 from engines.graph.network import Network, Node
 from engines.graph.rules import objection
-from engines.plan import MovedNode
-from engines.tensors import size_bytes
 
 NOT_WORTH_CROSSING = "the DLA could run it, but more bytes would cross"
 _UNCUTTABLE = 1 << 62

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from engines.core.tensors import Array
 from engines.graph.network import Network, Node
 from engines.graph.sharing import STEPS
-from engines.tensors import Array
 
 _ABSORBS_RELU = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormalization"}
 

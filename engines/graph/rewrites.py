@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from engines.core.tensors import Array
 from engines.graph.dense import dense_as_convolutions
 from engines.graph.network import Network, Node
 from engines.graph.operands import arithmetic_as_scale, narrow_slice_bounds, prelu_as_scales, scale_node
 from engines.graph.rules import MAX_KERNEL, MAX_WINDOW, kernel, pads
-from engines.tensors import Array
 
 Pixel = tuple[int, int]
 Rewrite = Callable[[Network, Node], str | None]

@@ -23,13 +23,13 @@ SHARED_INPUT_SCALE = PRODUCTS | {"Add", "Sub", "Max", "Sum"}
 SHARED_SCALE = frozenset({"Concat", "MaxPool", "AveragePool", "Slice", "Split", "Reshape", "Transpose"})
 FP16_ONLY = frozenset({"Softmax"})
 
-Measure = Callable[[Network, Node], Sequence[float]]
+Values = Callable[[Network, Node], Sequence[float]]
 
 
 @dataclass(frozen=True)
 class Limit:
     what: str
-    measure: Measure
+    measure: Values
     low: int
     high: int
 
@@ -72,7 +72,7 @@ def _extent(network: Network, node: Node) -> list[int]:
     return [(k - 1) * d + 1 for k, d in zip(kernel(network, node), node.get("dilations", [1, 1]), strict=True)]
 
 
-def _attribute(name: str) -> Measure:
+def _attribute(name: str) -> Values:
     return lambda _, node: np.ravel(node.get(name, [])).tolist()
 
 
@@ -80,7 +80,7 @@ def _axis(node: Node, default: int) -> int:
     return int(node.get("axis", default)) % 4
 
 
-def _operand_values(index: int) -> Measure:
+def _operand_values(index: int) -> Values:
     return lambda network, node: [] if (values := network.operand(node, index)) is None else values.ravel().tolist()
 
 

@@ -5,8 +5,8 @@ import re
 import struct
 from pathlib import Path
 
-from engines.errors import AbreastError, ModelError
-from engines.textfiles import read_text
+from engines.core.errors import AbreastError, ModelError
+from engines.core.textfiles import read_text
 
 
 def read_scale_cache(path: Path) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from engines.devices import DeviceKind
+from engines.core.devices import DeviceKind
 from engines.graph.network import Network, Node
 from engines.graph.rules import SHARED_INPUT_SCALE, SHARED_SCALE
 

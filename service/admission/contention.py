@@ -5,10 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from service.admission.corrections import SOLO
-from service.admission.costs import Cost, Memo, Mix
+from service.admission.costs import Memo, Mix, ReplicaCost
+from service.admission.interface import (
+    CostEstimates,
+    MixState,
+    Replica,
+    ReplicaState,
+    ScheduledModel,
+    SchedulerSettings,
+)
 from service.admission.priors import SlowdownPriors
 from service.admission.rates import Decaying
-from service.admission.terms import Beliefs, MixState, ModelTerms, Replica, ReplicaState, Settings
 from service.admission.tracker import EXPIRY_S
 
 _READING_LIFE_S = 3.0
@@ -17,10 +24,12 @@ _FRESH_S = 1.0  # a replica that ran this recently has felt the outside load bef
 _SOURCES = ("prior", "curve", "measured")
 
 
-class Contention:
-    def __init__(self, models: Sequence[ModelTerms], beliefs: Beliefs, settings: Settings, now: float) -> None:
+class ContentionModel:
+    def __init__(
+        self, models: Sequence[ScheduledModel], estimates: CostEstimates, settings: SchedulerSettings, now: float
+    ) -> None:
         self._settings = settings
-        self._priors = SlowdownPriors(beliefs)
+        self._priors = SlowdownPriors(estimates)
         self.aware = settings.policy == "contention"
         self.budget_gbps = settings.budget_gbps if self.aware else None
         self.outside_gbps: float | None = None
@@ -28,17 +37,19 @@ class Contention:
         self._own_gb = Decaying(1.0)
         self._unread_gb = 0.0  # our own traffic since the last reading
         self._unexplained_gbps = 0.0
-        self.costs: list[Cost] = []
-        for terms in models:
-            for device in terms.devices:
-                replica = Replica(terms.name, device)
-                self.costs.append(Cost(replica, terms, beliefs.solo[replica], 1 << len(self.costs), self._believe))
+        self.costs: list[ReplicaCost] = []
+        for model in models:
+            for device in model.devices:
+                replica = Replica(model.name, device)
+                self.costs.append(
+                    ReplicaCost(replica, model, estimates.solo[replica], 1 << len(self.costs), self._believe)
+                )
         self.excluded = Memo(self._excludes)
-        limited = self.budget_gbps is not None or any(terms.max_slowdown is not None for terms in models)
+        limited = self.budget_gbps is not None or any(model.max_slowdown is not None for model in models)
         self.may_exclude = settings.policy == "turns" or (self.aware and limited)
         self.couples_lanes = self.aware or self.may_exclude
 
-    def harm(self, victim: Cost, other: Cost) -> float:
+    def harm(self, victim: ReplicaCost, other: ReplicaCost) -> float:
         """The share of its speed that `victim` loses while `other` runs."""
         mask = victim.bit | other.bit
         if victim.replica.device == other.replica.device or self.excluded[mask]:
@@ -48,7 +59,7 @@ class Contention:
     def own_gbps(self, now: float) -> float:
         return self._own_gb.rate(now)
 
-    def count_traffic(self, cost: Cost, at: float) -> None:
+    def count_traffic(self, cost: ReplicaCost, at: float) -> None:
         self._own_gb.add(gigabytes(cost), at)
         self._unread_gb += gigabytes(cost)
 
@@ -64,11 +75,11 @@ class Contention:
         self._unexplained_gbps += gain * (total_gbps - own_gbps - self._unexplained_gbps)
         self._set_outside(max(0.0, self._unexplained_gbps), now)
 
-    def revise(self, beliefs: Beliefs, now: float) -> None:
+    def revise(self, estimates: CostEstimates, now: float) -> None:
         """The machine is the same and only better known, so whatever live timings have shown stays predicted."""
-        self._priors = SlowdownPriors(beliefs)
+        self._priors = SlowdownPriors(estimates)
         for cost in self.costs:
-            solo = beliefs.solo[cost.replica]
+            solo = estimates.solo[cost.replica]
             if now - cost.corrections.sampled_at(SOLO) < EXPIRY_S:
                 cost.corrections.rescale(SOLO, max(cost.solo.run_s, 1e-6) / max(solo.run_s, 1e-6))
             cost.solo = replace(cost.solo, run_s=solo.run_s, demand_gbps=solo.demand_gbps, host_bytes=solo.host_bytes)
@@ -82,7 +93,7 @@ class Contention:
             cost.expire(now)
         self.excluded.clear()
 
-    def describe(self, cost: Cost) -> ReplicaState:
+    def describe(self, cost: ReplicaCost) -> ReplicaState:
         pairs = [cost.bit | other.bit for other in self.costs if other.replica.device != cost.replica.device]
         seen = [mask for mask, mix in cost.mixes.items() if mix.observed is not None and mask not in pairs]
         mixes = []
@@ -104,10 +115,10 @@ class Contention:
             mixes=tuple(mixes),
         )
 
-    def _others(self, cost: Cost, mask: int) -> tuple[Replica, ...]:
+    def _others(self, cost: ReplicaCost, mask: int) -> tuple[Replica, ...]:
         return tuple(other.replica for other in self.costs if other.bit & mask and other is not cost)
 
-    def _believe(self, cost: Cost, mask: int) -> Mix:
+    def _believe(self, cost: ReplicaCost, mask: int) -> Mix:
         if not self.aware:
             return Mix(1.0, "prior")
         return Mix(*self._priors.beside(cost.replica, self._others(cost, mask), self.outside_gbps or 0.0))
@@ -121,7 +132,7 @@ class Contention:
         demand = sum(cost.solo.demand_gbps for cost in members) + (self.outside_gbps or 0.0)
         if self.budget_gbps is not None and demand > self.budget_gbps:
             return True
-        return any(cost.slowdown[mask] > (cost.terms.max_slowdown or math.inf) for cost in members)
+        return any(cost.slowdown[mask] > (cost.model.max_slowdown or math.inf) for cost in members)
 
     def _set_outside(self, outside_gbps: float | None, now: float) -> None:
         if outside_gbps == self.outside_gbps:
@@ -148,6 +159,6 @@ class Contention:
         self.excluded.clear()
 
 
-def gigabytes(cost: Cost) -> float:
+def gigabytes(cost: ReplicaCost) -> float:
     """The DRAM traffic of one request, the host's included."""
     return cost.solo.demand_gbps * cost.solo.run_s + cost.solo.host_bytes / 1e9

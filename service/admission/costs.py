@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from service.admission.corrections import SOLO, Corrections
-from service.admission.terms import ModelTerms, Replica, SlowdownSource, SoloCost
+from service.admission.interface import Replica, ScheduledModel, SlowdownSource, SoloCost
 from service.admission.tracker import Tracker
 
 # Each job in a queue is padded by one deviation and each deadline by these, which covers four for any length.
@@ -39,14 +39,19 @@ class Mix:
     observed: float | None = None
 
 
-class Cost:
+class ReplicaCost:
     """Sets of running replicas are masks of their bits; those given to a replica include its own."""
 
     def __init__(
-        self, replica: Replica, terms: ModelTerms, solo: SoloCost, bit: int, believe: Callable[["Cost", int], Mix]
+        self,
+        replica: Replica,
+        model: ScheduledModel,
+        solo: SoloCost,
+        bit: int,
+        believe: Callable[["ReplicaCost", int], Mix],
     ) -> None:
         self.replica = replica
-        self.terms = terms
+        self.model = model
         self.solo = solo
         self.bit = bit
         self.mixes = Memo(lambda mask: believe(self, mask))

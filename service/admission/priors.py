@@ -6,15 +6,15 @@ from collections.abc import Collection
 import numpy as np
 
 from service.admission.curve import Curve, fit_curve, prior_curve
-from service.admission.terms import Beliefs, Replica, SlowdownSource
+from service.admission.interface import CostEstimates, Replica, SlowdownSource
 
 
 class SlowdownPriors:
-    def __init__(self, beliefs: Beliefs) -> None:
-        self._beliefs = beliefs
+    def __init__(self, estimates: CostEstimates) -> None:
+        self._estimates = estimates
         self._curves: dict[Replica, tuple[Curve, SlowdownSource]] = {}
         self._speeds: dict[Replica, tuple[list[float], list[float]]] = {}  # measured loads, relative speeds
-        for replica in beliefs.solo:
+        for replica in estimates.solo:
             self._fit(replica)
 
     def curve(self, victim: Replica) -> Curve:
@@ -22,7 +22,7 @@ class SlowdownPriors:
 
     def under_load(self, victim: Replica, outside_gbps: float) -> float:
         """The slowdown beside this much demand: between the victim's own measurements, else by the curve."""
-        curve, own_gbps = self.curve(victim), self._beliefs.solo[victim].demand_gbps
+        curve, own_gbps = self.curve(victim), self._estimates.solo[victim].demand_gbps
         if victim not in self._speeds:
             return curve.slowdown(own_gbps, outside_gbps)
         loads, speeds = self._speeds[victim]
@@ -35,9 +35,9 @@ class SlowdownPriors:
         """The slowdown that `others` add to whatever the outside load does, and where the figure comes from."""
         pressure = sum(self.pressure_gbps(other) for other in others)
         by_curve = self.under_load(victim, pressure + outside_gbps) / self.under_load(victim, outside_gbps)
-        measured = self._beliefs.slowdowns.get((victim, frozenset(others)))
+        measured = self._estimates.slowdowns.get((victim, frozenset(others)))
         if measured is None:
-            pairs = [self._beliefs.slowdowns.get((victim, frozenset([other]))) for other in others]
+            pairs = [self._estimates.slowdowns.get((victim, frozenset([other]))) for other in others]
             if not any(pairs):
                 return max(1.0, by_curve), self._curves[victim][1]
             if not all(pairs):
@@ -49,17 +49,17 @@ class SlowdownPriors:
 
     def pressure_gbps(self, replica: Replica) -> float:
         """What a busy replica draws: the device's demand, and that of decoding and post-processing beside it."""
-        solo = self._beliefs.solo[replica]
+        solo = self._estimates.solo[replica]
         return solo.demand_gbps + solo.host_bytes / 1e9 / max(solo.run_s, solo.prepare_s + solo.finish_s, 1e-6)
 
     def _fit(self, replica: Replica) -> None:
-        solo = self._beliefs.solo
+        solo = self._estimates.solo
         kind = replica.device.partition(":")[0]
-        known = [point for point in self._beliefs.points if point.replica in solo and point.outside_gbps > 0]
+        known = [point for point in self._estimates.points if point.replica in solo and point.outside_gbps > 0]
         own = sorted((point for point in known if point.replica == replica), key=lambda point: point.outside_gbps)
         points = own or [point for point in known if point.replica.device.partition(":")[0] == kind]
         if not points:
-            self._curves[replica] = prior_curve(self._beliefs.peak_gbps), "prior"
+            self._curves[replica] = prior_curve(self._estimates.peak_gbps), "prior"
             return
         curve = fit_curve(
             [solo[point.replica].demand_gbps for point in points],

@@ -6,7 +6,7 @@ from bisect import bisect, insort
 from itertools import chain
 from operator import attrgetter
 
-from service.admission.costs import Cost
+from service.admission.costs import ReplicaCost
 from service.admission.tracker import Tracker
 
 _DECODED_AT_ONCE = 3  # deeper in a queue, a lane may leave an image encoded for a while
@@ -47,8 +47,8 @@ class Job:
     def __init__(
         self,
         id: int,
-        cost: Cost,
-        lane: "Lane",
+        cost: ReplicaCost,
+        lane: "LaneQueue",
         priority: int,
         arrived: float,
         deadline: float,
@@ -97,7 +97,7 @@ class Job:
         return self.arrived + self.lane.transit.mean + self.prepare_s + self.typical_rest_s
 
 
-class Hindrance:
+class QueueDelay:
     """The time that the jobs of one priority on one lane lose to other work, each beyond its own solo time."""
 
     def __init__(self) -> None:
@@ -112,7 +112,7 @@ class Hindrance:
         self.at = at
 
 
-class Lane:
+class LaneQueue:
     def __init__(self, device: str, workers: int | None) -> None:
         self.device = device
         self.up = True
@@ -121,7 +121,7 @@ class Lane:
         self.waiting: list[Job] = []  # by rank
         self.free_at = -math.inf
         self.transit = Tracker(0.0)  # from a request's arrival to an idle worker
-        self.hindrance: dict[int, Hindrance] = {}
+        self.queue_delay: dict[int, QueueDelay] = {}
         self.held: Job | None = None
         self.holds = 0
         self._held_since = 0.0
@@ -206,9 +206,9 @@ class Lane:
     def held_s(self, job: Job, now: float) -> float:
         return job.held_s + (now - self._held_since if job is self.held else 0.0)
 
-    def learn_hindrance(self, job: Job, at: float) -> None:
-        hindrance = self.hindrance.get(job.priority) or self.hindrance.setdefault(job.priority, Hindrance())
-        hindrance.add(max(0.0, at - max(job.ready, hindrance.at) - job.cost.typical_s), at)
+    def learn_queue_delay(self, job: Job, at: float) -> None:
+        queue_delay = self.queue_delay.get(job.priority) or self.queue_delay.setdefault(job.priority, QueueDelay())
+        queue_delay.add(max(0.0, at - max(job.ready, queue_delay.at) - job.cost.typical_s), at)
 
     def _take(self, job: Job, at: float) -> None:
         job.prepare_from = at

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from service.admission.costs import Cost
+from service.admission.costs import ReplicaCost
 
 _PATTERN_GAPS = 3  # fewer show no pattern
 _STREAM_LIFE_S = 2.0
@@ -42,10 +42,10 @@ class Bucket:
         return self.tokens
 
 
-class Stream:
+class RequestStream:
     """The recent requests, admitted or not, for one model at one priority. They tell what to expect next."""
 
-    def __init__(self, model: str, priority: int, costs: list[Cost], allowed_s: float) -> None:
+    def __init__(self, model: str, priority: int, costs: list[ReplicaCost], allowed_s: float) -> None:
         self.model = model
         self.priority = priority
         self.costs = costs

@@ -1,7 +1,7 @@
 """What a refused client is told: the cause, the figures and the remedy."""
 
+from service.admission.interface import Refusal
 from service.admission.queues import Job
-from service.admission.terms import Refusal
 
 
 def _ms(seconds: float) -> str:
@@ -24,7 +24,7 @@ def queue_full(job: Job, depth: int) -> Refusal:
 def too_late(job: Job, ahead: int) -> Refusal:
     if job.typical_end > job.deadline:
         message = (
-            f"{job.cost.terms.name} needs about {_ms(job.typical_end - job.arrived)} on {job.lane.device} for this "
+            f"{job.cost.model.name} needs about {_ms(job.typical_end - job.arrived)} on {job.lane.device} for this "
             f"request even with no queue, and {_allowed(job)}. Raise deadline_ms, or send a smaller image."
         )
         return Refusal("deadline", message, 1.0)
@@ -56,17 +56,17 @@ def harms(job: Job, victim: Job, late_s: float) -> Refusal:
     same_lane = victim.lane is job.lane
     how = "going ahead of it" if same_lane else "taking memory bandwidth"
     message = (
-        f"This request would make an admitted one for {victim.cost.terms.name} on {victim.lane.device} "
+        f"This request would make an admitted one for {victim.cost.model.name} on {victim.lane.device} "
         f"{_ms(late_s)} late by {how}. Retry shortly, or raise deadline_ms."
     )
     return Refusal("deadline" if same_lane else "bandwidth", message, max(late_s, job.cost.typical_s))
 
 
 def starved(job: Job, victim: Job) -> Refusal:
-    model = victim.cost.terms.name
+    model = victim.cost.model.name
     message = (
-        f"A run of {job.cost.terms.name} ({_ms(job.cost.typical_s)} on {job.lane.device}) fits in no gap between the "
+        f"A run of {job.cost.model.name} ({_ms(job.cost.typical_s)} on {job.lane.device}) fits in no gap between the "
         f"requests for {model}, which has higher priority, and would make them late. Set min_rate on "
-        f"{job.cost.terms.name}, or give {model} a longer deadline."
+        f"{job.cost.model.name}, or give {model} a longer deadline."
     )
     return Refusal("deadline" if victim.lane is job.lane else "bandwidth", message, 1.0)

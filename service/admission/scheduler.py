@@ -3,21 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 
-from service.admission.dispatch import Dispatcher
-from service.admission.floor import Floor
-from service.admission.intake import Intake
-from service.admission.queues import Job
-from service.admission.terms import (
+from service.admission.admission_control import AdmissionControl
+from service.admission.dispatch_control import DispatchControl
+from service.admission.interface import (
     Admission,
-    Beliefs,
+    CostEstimates,
     Decisions,
-    LaneState,
-    ModelTerms,
+    JobSpec,
+    LaneQueueState,
     Refusal,
-    Request,
-    Settings,
+    ScheduledModel,
+    SchedulerSettings,
     Snapshot,
 )
+from service.admission.queues import Job
+from service.admission.state import SchedulerState
 
 _EXPIRY_INTERVAL_S = 0.25
 _REMEMBERED = 1024  # jobs that have left their queue and may still have a time to report
@@ -30,13 +30,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, models: Sequence[ModelTerms], beliefs: Beliefs, settings: Settings, clock: Callable[[], float]
+        self,
+        models: Sequence[ScheduledModel],
+        estimates: CostEstimates,
+        settings: SchedulerSettings,
+        clock: Callable[[], float],
     ) -> None:
         self._clock = clock
-        self._peak_gbps = beliefs.peak_gbps
-        self._floor = Floor(models, beliefs, settings, clock())
-        self._intake = Intake(self._floor)
-        self._dispatcher = Dispatcher(self._floor)
+        self._peak_gbps = estimates.peak_gbps
+        self._state = SchedulerState(models, estimates, settings, clock())
+        self._admission_control = AdmissionControl(self._state)
+        self._dispatcher = DispatchControl(self._state)
         self._jobs: dict[int, Job] = {}
         self._finished: dict[int, Job] = {}  # until their replies are written
         self._given_up: dict[int, Job] = {}  # while a worker may have been decoding them
@@ -46,14 +50,14 @@ class Scheduler:
         self._wake_at = math.inf
         self._expired_at = -math.inf
 
-    def offer(self, request: Request) -> Admission | Refusal:
+    def offer(self, request: JobSpec) -> Admission | Refusal:
         """Admits a request to the replica that will finish it first, or says why not. Call it before decoding."""
         now = self._now()
-        job = self._intake.consider(request, now)
+        job = self._admission_control.consider(request, now)
         if isinstance(job, Refusal):
             return job
         lane = job.lane
-        if lane.depth >= self._floor.settings.max_queue:  # then the last in the queue has a lower priority
+        if lane.depth >= self._state.settings.max_queue:  # then the last in the queue has a lower priority
             self._displaced[lane.waiting[-1].id] = lane.device
             self._forget(lane.waiting[-1], now)
         lane.add(job)
@@ -68,11 +72,11 @@ class Scheduler:
         overdue, next_overdue = self._dispatcher.overdue(now)
         for job in overdue:
             if job.prepared:
-                job.lane.learn_hindrance(job, now)
+                job.lane.learn_queue_delay(job, now)
             self._forget(job, now)
         grants, retry_at = self._dispatcher.grant(now)
         drops, self._displaced = [*self._displaced, *(job.id for job in overdue)], {}
-        waiting = any(lane.waiting for lane in self._floor.lanes.values())
+        waiting = any(lane.waiting for lane in self._state.lanes.values())
         self._changed, self._wake_at = False, min(next_overdue, retry_at) if waiting else math.inf
         return Decisions([job.id for job in grants], drops, None if self._wake_at == math.inf else self._wake_at)
 
@@ -96,7 +100,7 @@ class Scheduler:
             self._forget(job.lane.running, at)
         if job.prepared:
             job.cost.handover.add(max(0.0, at - max(job.ready, job.lane.free_at)), at)
-        self._floor.start(job, at)
+        self._state.start(job, at)
         self._changed = True
 
     def finished(self, id: int, at: float, run_s: float) -> None:
@@ -106,10 +110,10 @@ class Scheduler:
             return
         self.started(id, at - run_s)
         self._forget(job, at)
-        contention = self._floor.contention
+        contention = self._state.contention
         job.cost.learn_run(run_s, job.exposure, at, mixes=contention.aware)
         contention.count_traffic(job.cost, at)
-        job.lane.learn_hindrance(job, at)
+        job.lane.learn_queue_delay(job, at)
         job.finished_at = at
         _remember(self._finished, job)
 
@@ -137,7 +141,7 @@ class Scheduler:
 
     def lane_down(self, device: str) -> list[int]:
         """Returns the lane's unfinished jobs, which are forgotten and may be offered again."""
-        lane, now = self._floor.lanes[device], self._clock()
+        lane, now = self._state.lanes[device], self._clock()
         lane.up = False
         jobs = lane.committed() + lane.waiting
         for job in jobs:
@@ -148,17 +152,17 @@ class Scheduler:
         return [job.id for job in jobs] + displaced
 
     def lane_up(self, device: str) -> None:
-        self._floor.lanes[device].up = True
+        self._state.lanes[device].up = True
 
     def observe_bandwidth(self, total_gbps: float | None) -> None:
         """Takes the memory controller's reading, or None where it is unknown."""
-        self._floor.contention.observe(total_gbps, self._clock())
+        self._state.contention.observe(total_gbps, self._clock())
         self._changed = True
 
-    def revise(self, beliefs: Beliefs) -> None:
+    def revise(self, estimates: CostEstimates) -> None:
         """Takes better beliefs about the same replicas. The queues and the live corrections are kept."""
-        self._peak_gbps = beliefs.peak_gbps
-        self._floor.contention.revise(beliefs, self._now())
+        self._peak_gbps = estimates.peak_gbps
+        self._state.contention.revise(estimates, self._now())
         self._changed = True
 
     def held(self, id: int) -> float:
@@ -167,36 +171,36 @@ class Scheduler:
         return 0.0 if job is None else job.lane.held_s(job, self._clock())
 
     def snapshot(self) -> Snapshot:
-        now, floor = self._now(), self._floor
+        now, state = self._now(), self._state
         lanes = [
-            LaneState(lane.device, lane.up, lane.depth, lane.held is not None, lane.holds)
-            for lane in floor.lanes.values()
+            LaneQueueState(lane.device, lane.up, lane.depth, lane.held is not None, lane.holds)
+            for lane in state.lanes.values()
         ]
         return Snapshot(
-            policy=floor.settings.policy,
-            replicas=tuple(floor.contention.describe(cost) for cost in floor.contention.costs),
+            policy=state.settings.policy,
+            replicas=tuple(state.contention.describe(cost) for cost in state.contention.costs),
             lanes=tuple(lanes),
             peak_gbps=self._peak_gbps,
-            budget_gbps=floor.contention.budget_gbps,
-            own_gbps=floor.contention.own_gbps(now),
-            outside_gbps=floor.contention.outside_gbps,
+            budget_gbps=state.contention.budget_gbps,
+            own_gbps=state.contention.own_gbps(now),
+            outside_gbps=state.contention.outside_gbps,
             holds=sum(lane.holds for lane in lanes),
         )
 
     def _now(self) -> float:
         """Reads the clock, and brings the state up to it."""
         now = self._clock()
-        self._floor.advance(now)
+        self._state.advance(now)
         if now - self._expired_at > _EXPIRY_INTERVAL_S:
             self._expired_at = now
-            self._floor.expire(now)
+            self._state.expire(now)
         return now
 
     def _forget(self, job: Job, at: float) -> None:
         del self._jobs[job.id]
         if not job.prepared:
             _remember(self._given_up, job)
-        self._floor.discard(job, at)
+        self._state.discard(job, at)
         self._changed = True
 
 

@@ -10,15 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from service.api import dashboard, deepstack, infer, kserve, metrics, status
-from service.api.budget import Budget
-from service.api.express import Express
-from service.api.gate import PROBES, Gate, problem_reply
+from service.api.collector import Metrics
+from service.api.direct_routes import DirectRoutes
+from service.api.history import History
 from service.api.keys import ApiKey
-from service.problems import Problem
-from service.runtime import Runtime
-from service.telemetry.history import History
-from service.telemetry.metrics import Metrics
-from service.telemetry.tally import Tally
+from service.api.middleware import PROBES, RequestMiddleware, problem_reply
+from service.runtime.budget import MemoryBudget
+from service.runtime.counts import RequestCounts
+from service.runtime.errors import RequestError
+from service.runtime.runtime import Runtime
 
 _DESCRIPTION = (
     "Serves vision models abreast on a Jetson's DLA and GPU, and admits requests by the DRAM bandwidth that they "
@@ -37,26 +37,26 @@ def create_app(runtime: Runtime, key: ApiKey | None) -> ASGIApp:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.runtime = runtime
-    app.state.budget = Budget(runtime.config.limits.max_held_mb)
-    app.state.tally = Tally(runtime.config.models)
-    app.state.metrics = Metrics(runtime, app.state.tally)
-    app.state.history = History(runtime, app.state.tally)
-    runtime.listeners += [app.state.tally.count, app.state.metrics.count, app.state.history.record]
+    app.state.budget = MemoryBudget(runtime.config.limits.max_held_mb)
+    app.state.request_counts = RequestCounts(runtime.config.models)
+    app.state.metrics = Metrics(runtime, app.state.request_counts)
+    app.state.history = History(runtime, app.state.request_counts)
+    runtime.listeners += [app.state.request_counts.count, app.state.metrics.count, app.state.history.record]
     for module in (infer, deepstack, status, kserve, metrics, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _no_such_route)
-    gate = partial(Gate, key=key, access_log=runtime.config.server.access_log)
-    app.add_middleware(gate)
+    middleware = partial(RequestMiddleware, key=key, access_log=runtime.config.server.access_log)
+    app.add_middleware(middleware)
     if key is not None:
         _document_key(app)
-    return Express(app, (infer.router, deepstack.router, kserve.router), gate)
+    return DirectRoutes(app, (infer.router, deepstack.router, kserve.router), middleware)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     code = "wrong_method" if error.status_code == 405 else "no_such_route"
     message = f"There is no route {request.method} {request.scope['path'][:200]}. The page /docs lists them."
-    reply = problem_reply(Problem(error.status_code, code, message), request.scope)
+    reply = problem_reply(RequestError(error.status_code, code, message), request.scope)
     reply.headers.update(error.headers or {})
     return reply
 

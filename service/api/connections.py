@@ -10,8 +10,8 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from service.api.replies import dump_json, problem_body
-from service.config import LimitsConfig
-from service.problems import Problem, stopping
+from service.config.schema import LimitsConfig
+from service.runtime.errors import RequestError, stopping
 
 _MOST_HEADER_BYTES = 64 << 10
 _LINGER_S = 1.0  # closing with bytes unread would reset the connection before the client had read its answer
@@ -52,7 +52,7 @@ class LimitedProtocol(HttpToolsProtocol):
             message = (
                 f"The server has its limit of {most} connections. Reuse connections, or raise limits.max_connections."
             )
-            self._turn_away(Problem(429, "connections", message, retry_after_s=1))
+            self._turn_away(RequestError(429, "connections", message, retry_after_s=1))
         else:
             self._timer = self.loop.call_later(self._limits.body_timeout_s, transport.close)
             self._patrol(None)
@@ -81,10 +81,12 @@ class LimitedProtocol(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserError:
                 message = "This is not a valid HTTP request. Send HTTP/1.1, without TLS."
-                self._turn_away(Problem(400, "bad_request", message))
+                self._turn_away(RequestError(400, "bad_request", message))
                 return
         if (self._header_bytes or 0) > _MOST_HEADER_BYTES:
-            self._turn_away(Problem(400, "bad_request", "The request's headers are too long. Send fewer than 64 kB."))
+            self._turn_away(
+                RequestError(400, "bad_request", "The request's headers are too long. Send fewer than 64 kB.")
+            )
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -153,9 +155,9 @@ class LimitedProtocol(HttpToolsProtocol):
             f"The request did not arrive within {self._limits.body_timeout_s:g} s. "
             "Send it faster, or raise limits.body_timeout_s."
         )
-        self._turn_away(Problem(408, "too_slow", message))
+        self._turn_away(RequestError(408, "too_slow", message))
 
-    def _turn_away(self, problem: Problem) -> None:
+    def _turn_away(self, problem: RequestError) -> None:
         if self._turned_away or self.transport.is_closing():
             return
         self._cancel_timer()

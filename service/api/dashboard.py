@@ -7,11 +7,11 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from service.api.history import History
 from service.api.parameters import checked
 from service.api.replies import json_reply
 from service.api.views import contention_view, model_view
-from service.runtime import Runtime
-from service.telemetry.history import History
+from service.runtime.runtime import Runtime
 
 _FILES = Path(__file__).with_name("dashboard_files")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -51,7 +51,7 @@ async def _news(request: Request) -> Response:
             "now_s": history.now_s(),
             "runs": history.runs.since(seen.runs),
             "seconds": history.seconds.since(seen.seconds),
-            "contention": contention_view(runtime, request.app.state.tally).model_dump(mode="json"),
+            "contention": contention_view(runtime, request.app.state.request_counts).model_dump(mode="json"),
         }
     return json_reply(news, headers={"cache-control": "no-store"})
 

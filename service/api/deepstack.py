@@ -3,14 +3,14 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from engines.jobs import Detections, EncodedImage, Options
-from service.api.exchange import Exchange
-from service.api.gate import KEY_STILL_OWED
+from engines.core.payloads import Detections, EncodedImage, Options
 from service.api.keys import ApiKey, unauthorized
+from service.api.middleware import KEY_STILL_OWED
 from service.api.parameters import Share, checked
 from service.api.replies import documented_errors, json_reply
 from service.api.uploads import Upload, unwrap
-from service.problems import Problem
+from service.runtime.errors import RequestError
+from service.runtime.request import InferenceRequest
 
 router = APIRouter(tags=["DeepStack"], responses=documented_errors())
 
@@ -62,27 +62,29 @@ async def detect_with(name: str, request: Request) -> Response:
 
 
 async def _detect(request: Request, name: str | None) -> Response:
-    with Exchange(request) as exchange:
+    with InferenceRequest(request) as exchange:
         upload = _unwrap_with_key(await exchange.body(), request.scope.get(KEY_STILL_OWED))
         config = exchange.runtime.config
         model = exchange.choose(exchange.runtime.default_detector() if name is None else name)
         if model.plan.task != "detect":
-            raise Problem(400, "not_a_detector", f"{model.name} is no detector. Use /v1/models/{model.name}/infer.")
+            raise RequestError(
+                400, "not_a_detector", f"{model.name} is no detector. Use /v1/models/{model.name}/infer."
+            )
         form = checked(Form, {key: value for key, value in upload.fields.items() if value != b""})
         options = Options(
             conf=form.min_confidence,
             max_det=config.deepstack.max_predictions,
             max_candidates=config.limits.max_candidates,
         )
-        ticket = await exchange.infer(EncodedImage(upload.require_image()), options, None, None)
-        found = ticket.result
+        record = await exchange.infer(EncodedImage(upload.require_image()), options, None, None)
+        found = record.result
         assert isinstance(found, Detections)
         corners = found.boxes.round().astype(int).tolist()
         predictions = [
             {"label": model.labels[number], "confidence": score, "x_min": x1, "y_min": y1, "x_max": x2, "y_max": y2}
             for number, score, (x1, y1, x2, y2) in zip(found.class_ids.tolist(), found.scores, corners, strict=True)
         ]
-        return json_reply({"success": True, "predictions": predictions, "model": model.name, "device": ticket.device})
+        return json_reply({"success": True, "predictions": predictions, "model": model.name, "device": record.device})
 
 
 def _unwrap_with_key(body: bytes, key: ApiKey | None) -> Upload:
@@ -90,7 +92,7 @@ def _unwrap_with_key(body: bytes, key: ApiKey | None) -> Upload:
         return unwrap(body)
     try:
         upload = unwrap(body)
-    except Problem:
+    except RequestError:
         raise unauthorized() from None
     given = upload.fields.get("api_key")
     if not isinstance(given, bytes) or not key.matches(given):

@@ -6,14 +6,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from engines.jobs import Classes, Detections, EncodedImage, Payload, RawFrame
-from service.api.exchange import Exchange
+from engines.core.payloads import Classes, Detections, EncodedImage, Payload, RawFrame
 from service.api.parameters import InferParameters, checked
 from service.api.replies import documented_errors, json_reply
 from service.api.uploads import unwrap
-from service.catalog import ServedModel
-from service.lanes.tickets import Ticket
-from service.problems import Problem
+from service.models.registry import ServedModel
+from service.runtime.errors import RequestError
+from service.runtime.records import RequestRecord
+from service.runtime.request import InferenceRequest
 
 router = APIRouter(tags=["Inference"])
 
@@ -88,10 +88,10 @@ async def infer(name: str, request: Request) -> Response:
 
     `curl --data-binary @photo.jpg 'http://127.0.0.1:8000/v1/models/yolo/infer?conf=0.4'`
     """
-    with Exchange(request) as exchange:
+    with InferenceRequest(request) as exchange:
         model = exchange.choose(name)
         if model.plan.image is None:
-            raise Problem(400, "bad_tensor", f"{name} takes tensors, not an image. Use /v2/models/{name}/infer.")
+            raise RequestError(400, "bad_tensor", f"{name} takes tensors, not an image. Use /v2/models/{name}/infer.")
         query = _query(request)
         parameters = checked(InferParameters, query) if query else _DEFAULTS
         body = await exchange.body()
@@ -99,11 +99,11 @@ async def infer(name: str, request: Request) -> Response:
             upload = unwrap(body)
             if misplaced := upload.fields.keys() & InferParameters.model_fields.keys():
                 message = f"{min(misplaced)} is in the body, where it has no effect. Put it in the URL's query."
-                raise Problem(422, "bad_parameter", message)
+                raise RequestError(422, "bad_parameter", message)
             body = upload.require_image()
         options = parameters.options(model, exchange.runtime.config.limits)
-        ticket = await exchange.infer(_payload(body, parameters), options, parameters.deadline_ms, parameters.priority)
-        return json_reply(_answer(model, ticket))
+        record = await exchange.infer(_payload(body, parameters), options, parameters.deadline_ms, parameters.priority)
+        return json_reply(_answer(model, record))
 
 
 @router.post(
@@ -136,8 +136,8 @@ def _payload(data: bytes, parameters: InferParameters) -> Payload:
     return EncodedImage(data)
 
 
-def _answer(model: ServedModel, ticket: Ticket) -> dict[str, object]:
-    result, labels = ticket.result, model.labels
+def _answer(model: ServedModel, record: RequestRecord) -> dict[str, object]:
+    result, labels = record.result, model.labels
     assert isinstance(result, Detections | Classes)
     # NumPy's own FP32 values: orjson writes them in their shortest form, with no pass to round them.
     found = [
@@ -149,8 +149,8 @@ def _answer(model: ServedModel, ticket: Ticket) -> dict[str, object]:
             entry["box"] = box
     return {
         "model": model.name,
-        "device": ticket.device,
+        "device": record.device,
         "image": {"width": result.width, "height": result.height},
         "detections" if isinstance(result, Detections) else "classes": found,
-        "timing_ms": ticket.timing_ms(time.monotonic()),
+        "timing_ms": record.timing_ms(time.monotonic()),
     }

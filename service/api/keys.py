@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from engines.errors import AbreastError
-from engines.textfiles import read_text
-from service.problems import Problem
+from engines.core.errors import AbreastError
+from engines.core.textfiles import read_text
+from service.runtime.errors import RequestError
 
 
 class ApiKey:
@@ -39,11 +39,11 @@ def _key_in_header(name: bytes, value: bytes) -> bytes | None:
     return credentials if scheme.lower() == b"bearer" else None
 
 
-def unauthorized() -> Problem:
+def unauthorized() -> RequestError:
     message = (
         "The API key is missing or wrong. Send `Authorization: Bearer KEY`; in a browser, give it as the password."
     )
-    return Problem(401, "unauthorized", message)
+    return RequestError(401, "unauthorized", message)
 
 
 def load_api_key(configured_file: Path | None) -> ApiKey | None:

@@ -7,18 +7,18 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 
-from engines.errors import InputError
-from engines.jobs import Detections, EncodedImage, Payload, Result, Tensors
-from engines.tensors import Array
-from service.api.exchange import Exchange
-from service.api.kserve_tensors import DATATYPES, DTYPES, InferenceRequest, read_inputs, write_output
+from engines.core.errors import InputError
+from engines.core.payloads import Detections, EncodedImage, Payload, Result, Tensors
+from engines.core.tensors import Array
+from service.api.kserve_tensors import DATATYPES, DTYPES, KServeRequest, read_inputs, write_output
 from service.api.parameters import checked
 from service.api.replies import documented_errors, dump_json, json_reply
 from service.api.uploads import count_json_values, parse_json_object
-from service.catalog import ServedModel
-from service.mistakes import suggest
-from service.problems import Problem
-from service.runtime import Runtime
+from service.config.validation import suggest
+from service.models.registry import ServedModel
+from service.runtime.errors import RequestError
+from service.runtime.request import InferenceRequest
+from service.runtime.runtime import Runtime
 
 router = APIRouter(tags=["KServe v2"])
 
@@ -75,7 +75,7 @@ def _without_references(schema: Any, definitions: dict[str, Any]) -> Any:
     return {key: _without_references(value, definitions) for key, value in schema.items() if key != "$defs"}
 
 
-_SCHEMA = InferenceRequest.model_json_schema()
+_SCHEMA = KServeRequest.model_json_schema()
 _INFER: dict[str, Any] = {
     "response_model": InferenceResponse,
     "responses": {
@@ -111,26 +111,26 @@ async def infer(name: str, request: Request) -> Response:
     With Triton's binary tensors, `Inference-Header-Content-Length` gives the length of the JSON.
     Each model also answers under `/versions/1`.
     """
-    with Exchange(request) as exchange:
+    with InferenceRequest(request) as exchange:
         _check_version(request)
         model = exchange.choose(name)
         body = await exchange.body()
         json_end = _json_length(request, len(body))
         json_text = body[:json_end]
         exchange.hold(_PARSED_BYTES_PER_VALUE * count_json_values(json_text))
-        order = checked(InferenceRequest, parse_json_object(json_text), status=400)
+        order = checked(KServeRequest, parse_json_object(json_text), status=400)
         parameters, offered = order.parameters, {output.name: output for output in _outputs(model)}
         wanted = {output.name: output.parameters.binary_data for output in order.outputs} or dict.fromkeys(offered)
         if unknown := wanted.keys() - offered.keys():
             message = f"{name} has no output {min(unknown)[:100]!r}. {suggest(min(unknown), offered)}."
-            raise Problem(400, "bad_tensor", message)
-        ticket = await exchange.infer(
+            raise RequestError(400, "bad_tensor", message)
+        record = await exchange.infer(
             _payload(model, read_inputs(order.inputs, memoryview(body)[json_end:])),
             parameters.options(model, exchange.runtime.config.limits),
             parameters.timeout / 1000 or None,
             parameters.priority or None,
         )
-        result = ticket.result
+        result = record.result
         assert result is not None
         arrays = _arrays(result)
         written = [
@@ -146,7 +146,7 @@ async def infer(name: str, request: Request) -> Response:
             "model_name": name,
             "model_version": _ONLY_VERSION,
             **({} if order.id is None else {"id": order.id}),
-            "parameters": {"device": ticket.device, **size},
+            "parameters": {"device": record.device, **size},
             "outputs": [entry for entry, _ in written],
         }
         if all("data" in entry for entry, _ in written):
@@ -162,7 +162,7 @@ async def model_ready(name: str, request: Request) -> ModelReady:
     runtime: Runtime = request.app.state.runtime
     _check_version(request)
     if not runtime.is_ready(runtime.model(name)):
-        raise Problem(503, "lane_down", f"Every lane of {name} is down. See /v1/lanes.", retry_after_s=1)
+        raise RequestError(503, "lane_down", f"Every lane of {name} is down. See /v1/lanes.", retry_after_s=1)
     return ModelReady(name=name, ready=True)
 
 
@@ -183,7 +183,9 @@ async def model_metadata(name: str, request: Request) -> ModelMetadata:
 
 def _check_version(request: Request) -> None:
     if request.path_params.get("version", _ONLY_VERSION) != _ONLY_VERSION:
-        raise Problem(404, "unknown_model", f"A model has only version {_ONLY_VERSION}. Ask for that, or for none.")
+        raise RequestError(
+            404, "unknown_model", f"A model has only version {_ONLY_VERSION}. Ask for that, or for none."
+        )
 
 
 def _json_length(request: Request, body_length: int) -> int:
@@ -194,7 +196,7 @@ def _json_length(request: Request, body_length: int) -> int:
         message = (
             f"Inference-Header-Content-Length must be the length of the JSON, and the body has {body_length} bytes."
         )
-        raise Problem(400, "bad_request", message)
+        raise RequestError(400, "bad_request", message)
     return int(stated)
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from engines.errors import InputError
-from engines.tensors import Array
+from engines.core.errors import InputError
+from engines.core.tensors import Array
 from service.api.parameters import ResultParameters
 from service.api.uploads import decode_base64
 
@@ -50,7 +50,7 @@ class RequestParameters(ResultParameters, extra="ignore"):  # other servers' cli
     binary_data_output: bool = False
 
 
-class InferenceRequest(BaseModel):
+class KServeRequest(BaseModel):
     id: str | None = Field(None, max_length=256)
     parameters: RequestParameters = RequestParameters()
     inputs: list[Input] = Field(min_length=1, max_length=256)

@@ -5,12 +5,12 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
-from engines.jobs import Options, PixelFormat
-from engines.plan import Record
-from service.catalog import ServedModel
-from service.config import AnyCase, DeadlineMs, LimitsConfig, Priority
-from service.mistakes import describe_mistakes
-from service.problems import Problem
+from engines.core.payloads import Options, PixelFormat
+from engines.core.plan import Record
+from service.config.schema import AnyCase, DeadlineMs, LimitsConfig, Priority
+from service.config.validation import describe_validation_error
+from service.models.registry import ServedModel
+from service.runtime.errors import RequestError
 
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 FrameSide = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -22,7 +22,7 @@ def checked(kind: type[Checked], values: Mapping[str, object], status: int = 422
         return kind.model_validate(values)
     except ValidationError as error:
         code = "bad_parameter" if status == 422 else "bad_request"
-        raise Problem(status, code, describe_mistakes(error, kind)) from None
+        raise RequestError(status, code, describe_validation_error(error, kind)) from None
 
 
 class ResultParameters(Record):
@@ -76,7 +76,7 @@ def _class_ids(text: str, model: ServedModel) -> list[int]:
         elif item in numbers:
             found += numbers[item]
         else:
-            raise Problem(
+            raise RequestError(
                 422,
                 "bad_parameter",
                 f"classes: {model.name} has no class {item[:100]!r}. "

@@ -7,7 +7,7 @@ import orjson
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from service.problems import Problem
+from service.runtime.errors import RequestError
 
 
 class Error(BaseModel):
@@ -43,7 +43,7 @@ def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | No
     return Response(dump_json(value), status, headers, "application/json")
 
 
-def problem_body(problem: Problem) -> dict[str, object]:
+def problem_body(problem: RequestError) -> dict[str, object]:
     # A message may quote a user's text, and a lone surrogate in that is not valid JSON.
     body: dict[str, object] = {"error": problem.message.encode(errors="replace").decode(), "code": problem.code}
     if problem.retry_after_s is not None:

@@ -18,14 +18,14 @@ from urllib.parse import quote
 import uvicorn
 import uvloop
 
-from engines.errors import AbreastError
-from engines.vision.memory import keep_large_buffers
+from engines.core.errors import AbreastError
+from engines.images.memory import keep_large_buffers
 from service.api.app import create_app
 from service.api.connections import LimitedProtocol
 from service.api.keys import ApiKey, load_api_key
-from service.config import Config
-from service.defaults.embedded import SHAPES_PICTURE
-from service.runtime import Runtime
+from service.config.schema import Config
+from service.models.defaults.embedded import SHAPES_PICTURE
+from service.runtime.runtime import Runtime
 
 log = logging.getLogger("abreast")
 

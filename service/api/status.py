@@ -5,8 +5,8 @@ from pydantic import BaseModel, Field
 
 from service.api.replies import documented_errors
 from service.api.views import Contention, Lanes, Models, contention_view, lane_views, model_view
-from service.problems import Problem
-from service.runtime import Runtime
+from service.runtime.errors import RequestError
+from service.runtime.runtime import Runtime
 
 router = APIRouter(tags=["Status"])
 
@@ -40,7 +40,7 @@ async def ready(request: Request) -> Ready:
     runtime = started_runtime(request)
     down = [lane.device for lane in runtime.lanes.values() if lane.state != "ready"]
     if not all(map(runtime.is_ready, runtime.models.values())):
-        raise Problem(503, "lane_down", f"{', '.join(down)} is down and starting again. See /v1/lanes.", 1)
+        raise RequestError(503, "lane_down", f"{', '.join(down)} is down and starting again. See /v1/lanes.", 1)
     return Ready(ready=True, lanes_down=down)
 
 
@@ -60,4 +60,4 @@ async def lanes(request: Request) -> Lanes:
 @router.get("/v1/contention", responses=_ERRORS)
 async def contention(request: Request) -> Contention:
     """Live bandwidth, slowdowns and admission counts."""
-    return contention_view(started_runtime(request), request.app.state.tally)
+    return contention_view(started_runtime(request), request.app.state.request_counts)

@@ -5,22 +5,21 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, Field
 
-from engines.plan import Precision, Task
-from service.admission.terms import LaneState as QueueState
-from service.admission.terms import MixState, Policy, ReplicaState, SlowdownSource, Snapshot
-from service.catalog import ServedModel
+from engines.core.plan import Precision, TaskName
+from service.admission.interface import LaneQueueState, MixState, Policy, ReplicaState, SlowdownSource, Snapshot
 from service.lanes.lane import Lane, LaneState
-from service.lanes.tickets import Outcome
-from service.reports.profile_file import PeakSource, ProfileState
-from service.runtime import Runtime
+from service.models.profiles import PeakSource, ProfileState
+from service.models.registry import ServedModel
+from service.runtime.counts import RequestCounts
+from service.runtime.records import Outcome
+from service.runtime.runtime import Runtime
 from service.telemetry.board import Board
 from service.telemetry.hardware import describe_hardware
-from service.telemetry.tally import Tally
 
 
 class ModelView(BaseModel):
     name: str
-    task: Task
+    task: TaskName
     devices: list[str] = Field(examples=[["dla:0", "dla:1"]])
     precisions: dict[str, Precision] = Field(description="By device.")
     ready: bool
@@ -141,7 +140,7 @@ def lane_views(runtime: Runtime, snapshot: Snapshot) -> list[LaneView]:
     return [_lane_view(runtime.lanes[state.device], state, runtime.board) for state in snapshot.lanes]
 
 
-def contention_view(runtime: Runtime, tally: Tally) -> Contention:
+def contention_view(runtime: Runtime, request_counts: RequestCounts) -> Contention:
     snapshot, found = runtime.scheduler.snapshot(), runtime.profile
     return Contention(
         policy=snapshot.policy,
@@ -160,11 +159,11 @@ def contention_view(runtime: Runtime, tally: Tally) -> Contention:
         ),
         lanes=lane_views(runtime, snapshot),
         replicas=[_replica_view(runtime.models[state.model], state) for state in snapshot.replicas],
-        models=[_counts(model, tally) for model in runtime.models.values()],
+        models=[_counts(model, request_counts) for model in runtime.models.values()],
     )
 
 
-def _lane_view(lane: Lane, queue: QueueState, board: Board) -> LaneView:
+def _lane_view(lane: Lane, queue: LaneQueueState, board: Board) -> LaneView:
     hardware = describe_hardware(lane.spec.device, board)
     return LaneView(
         device=lane.device,
@@ -200,14 +199,14 @@ def _mix_view(mix: MixState) -> MixView:
     return MixView(**{**vars(mix), "beside": [f"{replica.model}@{replica.device}" for replica in mix.beside]})
 
 
-def _counts(model: ServedModel, tally: Tally) -> AdmissionCounts:
-    outcomes = tally.outcomes[model.name]
+def _counts(model: ServedModel, request_counts: RequestCounts) -> AdmissionCounts:
+    outcomes = request_counts.outcomes[model.name]
     return AdmissionCounts(
         name=model.name,
         deadline_ms=1000 * model.deadline_s,
         priority=model.config.priority,
         offered=outcomes.total(),
-        admitted=tally.admitted[model.name],
-        refusals=dict(tally.refusals[model.name]),
+        admitted=request_counts.admitted[model.name],
+        refusals=dict(request_counts.refusals[model.name]),
         **{outcome: outcomes[outcome] for outcome in get_args(Outcome)},
     )

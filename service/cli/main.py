@@ -9,9 +9,9 @@ import sys
 
 import typer
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.cli import commands
-from service.logs import configure_logging
+from service.common.logs import configure_logging
 
 app = typer.Typer(
     help="Serve vision models abreast on a Jetson's DLA and GPU, within the DRAM bandwidth that they share.",

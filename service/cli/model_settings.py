@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 
 if TYPE_CHECKING:
-    from service.config import ModelConfig
+    from service.config.schema import ModelConfig
 
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The model.")]
 SettingsOption = Annotated[
@@ -37,9 +37,9 @@ def model_settings(
     from pydantic import ValidationError
 
     from engines.graph.files import source_files
-    from service.config import Config, ModelConfig
-    from service.mistakes import describe_mistakes
-    from service.textfiles import read_toml
+    from service.config.schema import Config, ModelConfig
+    from service.config.toml_files import read_toml
+    from service.config.validation import describe_validation_error
 
     source_files(model)  # says what is wrong with the file before anything else is said
     table: dict[str, object] = {}
@@ -56,7 +56,7 @@ def model_settings(
     try:
         settings = ModelConfig.model_validate(table | {k: v for k, v in options.items() if v} | {"path": model})
     except ValidationError as error:
-        raise AbreastError(f"An option is wrong: {describe_mistakes(error, ModelConfig)}") from error
+        raise AbreastError(f"An option is wrong: {describe_validation_error(error, ModelConfig)}") from error
     if settings.precision != "int8" and (options.get("calibration") or options.get("fp16_layers")):
         raise AbreastError("--calibration and --fp16-layer apply only to INT8. Add --precision int8.")
     return settings

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 
 
 def why_unwritable(folder: Path) -> str | None:

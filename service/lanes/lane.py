@@ -7,10 +7,20 @@ import time
 from contextlib import suppress
 from typing import Literal, Protocol, cast
 
-from engines.errors import AbreastError
-from service.children import describe_exit, spawn
-from service.lanes.messages import HEARTBEAT_S, Failed, Heartbeat, LaneSpec, Measure, Measured, Ready, StageTimes, Stop
-from service.wire import Decoder, encode
+from engines.core.errors import AbreastError
+from service.lanes.messages import (
+    HEARTBEAT_S,
+    Failed,
+    Heartbeat,
+    LaneReady,
+    LaneSpec,
+    Measure,
+    Measured,
+    StageTimes,
+    Stop,
+)
+from service.processes.channel import MessageDecoder, encode
+from service.processes.child import describe_exit, spawn
 
 log = logging.getLogger("abreast")
 
@@ -40,7 +50,7 @@ class Lane(asyncio.Protocol):
         self.listener: LaneListener | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
-        self._decoder = Decoder()
+        self._decoder = MessageDecoder()
         self._failure: Failed | None = None
         self._answer: asyncio.Future[object] | None = None
         self._closed = asyncio.Event()
@@ -62,7 +72,7 @@ class Lane(asyncio.Protocol):
 
     async def start(self) -> None:
         """Returns once the models are loaded and warm."""
-        self.state, self._failure, self._decoder = "starting", None, Decoder()
+        self.state, self._failure, self._decoder = "starting", None, MessageDecoder()
         self._closed.clear()
         self._process, connection = spawn("service.lanes.process")
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=connection)
@@ -115,7 +125,7 @@ class Lane(asyncio.Protocol):
             if isinstance(message, Failed):
                 self._failure = message
                 self._hang_up()
-            elif isinstance(message, Ready | Measured):
+            elif isinstance(message, LaneReady | Measured):
                 self.state = "ready"
                 self._settle(message)
             elif not isinstance(message, Heartbeat):

@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from engines.devices import Device
-from engines.errors import InputError
-from engines.jobs import Options, Payload, Result
-from engines.plan import Artifact
+from engines.core.devices import Device
+from engines.core.errors import InputError
+from engines.core.payloads import Options, Payload, Result
+from engines.core.plan import Artifact
 
 HEARTBEAT_S = 0.25
 
 
 # To the lane.
-class ModelSpec(NamedTuple):
+class LaneModel(NamedTuple):
     name: str
     artifact: Artifact
     reduced_decode: bool = False
@@ -19,7 +19,7 @@ class ModelSpec(NamedTuple):
 
 class LaneSpec(NamedTuple):
     device: Device
-    models: tuple[ModelSpec, ...]
+    models: tuple[LaneModel, ...]
     prepare_workers: int
     cpu_threads: int
     device_timeout_s: float | None
@@ -30,7 +30,7 @@ class Measure(NamedTuple):
     """Asks for each model's times, while the other lanes are quiet."""
 
 
-class Job(NamedTuple):
+class SubmitJob(NamedTuple):
     id: int
     model: str
     payload: Payload
@@ -52,7 +52,7 @@ class Stop(NamedTuple):
 
 
 # To the front. Each job ends with exactly one of Done, Rejected and Skipped.
-class Ready(NamedTuple):
+class LaneReady(NamedTuple):
     pass
 
 

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from engines.engine import Engine, Slot
-from engines.jobs import EncodedImage, Options
-from engines.loading import open_engine
-from engines.pipeline import Pipeline, sample_payload
-from engines.plan import Plan
-from engines.vision.header import read_header
+from engines.builds.loading import open_engine
+from engines.core.engine import Engine, Slot
+from engines.core.payloads import EncodedImage, Options
+from engines.core.plan import Plan
+from engines.images.header import read_header
+from engines.tasks.processor import Processor, sample_payload
 from service.lanes.messages import LaneSpec, StageTimes
 
 _SPARE_SLOTS = 2  # beyond those on the device: one being filled, one being read
@@ -23,7 +23,7 @@ _TIMING_BUDGET_S = 0.25
 @dataclass(eq=False)
 class LoadedModel:
     plan: Plan
-    pipeline: Pipeline
+    processor: Processor
     engine: Engine
     free_slots: list[Slot]  # shared by the models that share the engine
     run_s: float = 0.0  # alone: as last measured, or the quickest run since
@@ -35,12 +35,12 @@ class LoadedModel:
         stages: list[tuple[float, float, float]] = []
         while len(stages) < most_runs and sum(map(sum, stages)) < _TIMING_BUDGET_S:
             began = time.monotonic()
-            prepared = self.pipeline.prepare(payload)
-            self.pipeline.load(prepared, slot, options)
+            prepared = self.processor.prepare(payload)
+            self.processor.load(prepared, slot, options)
             loaded = time.monotonic()
             self.engine.run(slot)
             ran = time.monotonic()
-            self.pipeline.finish(prepared, slot, options)
+            self.processor.finish(prepared, slot, options)
             stages.append((loaded - began, ran - loaded, time.monotonic() - ran))
         prepare_s, self.run_s, finish_s = map(statistics.median, zip(*stages, strict=True))
         header = read_header(payload.data) if isinstance(payload, EncodedImage) else None
@@ -62,8 +62,8 @@ def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
                 cpu_threads=spec.cpu_threads,
             )
             engines[artifact.folder] = closing.enter_context(engine), list(engine.slots)
-        pipeline = Pipeline(artifact, reduced_decode=reduced_decode)
-        model = models[name] = LoadedModel(artifact.plan, pipeline, *engines[artifact.folder])
+        processor = Processor(artifact, reduced_decode=reduced_decode)
+        model = models[name] = LoadedModel(artifact.plan, processor, *engines[artifact.folder])
         if is_new:
             model.measure(most_runs=1)  # a first run is slow, and says nothing of the next
         model.measure(most_runs=1)

@@ -7,14 +7,14 @@ import threading
 from contextlib import ExitStack
 from typing import NoReturn
 
-from engines.errors import AbreastError, DeviceFault
-from engines.vision.memory import keep_large_buffers
-from service.lanes.crew import Crew
-from service.lanes.messages import LaneSpec, Ready
+from engines.core.errors import AbreastError, DeviceFault
+from engines.images.memory import keep_large_buffers
+from service.common.logs import configure_logging
+from service.lanes.messages import LaneReady, LaneSpec
 from service.lanes.models import load_models
 from service.lanes.watchdog import Watchdog, fail
-from service.logs import configure_logging
-from service.wire import Channel
+from service.lanes.worker import Worker
+from service.processes.channel import Channel
 
 log = logging.getLogger("abreast")
 
@@ -31,8 +31,8 @@ def main(channel: Channel) -> None:
         try:
             models = load_models(spec, closing)
             gc.freeze()
-            channel.send(Ready())
-            Crew(models, channel, Watchdog(spec, channel), spec.prepare_workers).run()
+            channel.send(LaneReady())
+            Worker(models, channel, Watchdog(spec, channel), spec.prepare_workers).run()
         except Exception as error:
             _die(channel, error)
 

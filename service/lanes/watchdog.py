@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from service.lanes.messages import HEARTBEAT_S, Failed, Heartbeat, LaneSpec
-from service.wire import Channel
+from service.processes.channel import Channel
 
 _HUNG_AFTER_SOLO_RUNS = 20
 _LEAST_ACCELERATOR_LIMIT_S = 2.0

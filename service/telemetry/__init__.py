@@ -1,1 +1,1 @@
-"""What the board and the server are doing."""
+"""Readers of the hardware."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from engines.devices import Device
+from engines.core.devices import Device
 from service.telemetry.board import Board
 
 NVIDIA_DRIVER_FILES = ("dev/nvidiactl", "dev/dxg")  # the second under WSL

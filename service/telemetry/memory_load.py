@@ -23,7 +23,7 @@ HIGHEST_EMC_MHZ = 5000  # above any Jetson's: more activity than this is in a un
 REMEDY = f"Run `abreast counters --out FILE` as root and set {COUNTERS_VARIABLE}=FILE."
 
 
-class Reading(NamedTuple):
+class BandwidthReading(NamedTuple):
     gbps: float | None  # None is unknown, which is not the same as idle
     source: str  # "sysfs", "counters", "tegrastats" or "none"
     reason: str | None = None  # why it is unknown
@@ -45,7 +45,7 @@ class MemoryLoad:
             self._sources["counters"] = lambda: self._from_counters(path)
         if board.is_jetson:
             self._sources["tegrastats"] = self._from_tegrastats
-        self._latest: tuple[Reading, float] | None = None
+        self._latest: tuple[BandwidthReading, float] | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="memory-load", daemon=True)
 
@@ -59,15 +59,17 @@ class MemoryLoad:
         if self._thread.is_alive():
             self._thread.join(STALE_AFTER_S)
 
-    def read(self) -> Reading:
+    def read(self) -> BandwidthReading:
         """The latest reading. Never blocks."""
         if not self._sources:
-            return Reading(None, "none", "This machine is no Jetson, so it has no memory-controller counter to read.")
+            return BandwidthReading(
+                None, "none", "This machine is no Jetson, so it has no memory-controller counter to read."
+            )
         if self._latest is None:
-            return Reading(None, "none", "The counter has not been read yet.")
+            return BandwidthReading(None, "none", "The counter has not been read yet.")
         reading, taken_at = self._latest
         if time.monotonic() - taken_at > STALE_AFTER_S:
-            return Reading(None, "none", "The latest reading is stale.")
+            return BandwidthReading(None, "none", "The latest reading is stale.")
         return reading
 
     def _watch(self) -> None:
@@ -78,7 +80,7 @@ class MemoryLoad:
         finally:
             self._tegrastats.close()
 
-    def _poll(self) -> Reading:
+    def _poll(self) -> BandwidthReading:
         reasons = []
         for name, source in self._sources.items():
             try:
@@ -91,9 +93,9 @@ class MemoryLoad:
                 continue
             if name != "tegrastats":
                 self._tegrastats.close()
-            return Reading(gbps, name)
+            return BandwidthReading(gbps, name)
         remedy = "" if "counters" in self._sources else f" {REMEDY}"
-        return Reading(None, "none", f"No counter gives a reading: {'; '.join(reasons)}.{remedy}")
+        return BandwidthReading(None, "none", f"No counter gives a reading: {'; '.join(reasons)}.{remedy}")
 
     def _from_sysfs(self) -> float:
         kilohertz, now = read_number(self._root, *ACTIVITY_FILES), time.monotonic()

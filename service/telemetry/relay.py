@@ -4,7 +4,7 @@ import threading
 import time
 from pathlib import Path
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.telemetry.board import read_board
 from service.telemetry.counters_file import Counters, write_counters
 from service.telemetry.memory_load import REMEDY, MemoryLoad

@@ -4,8 +4,8 @@ import random
 from collections import deque
 
 from benchmarks import gpu_contention
-from service.reports.executors import Subject
 from service.telemetry.board import Board
+from service.tools.profiler.executors import LoadedReplica
 
 
 class Memory:
@@ -53,8 +53,8 @@ class ModelledWork:
 
 def modelled_testbed(tick_s=5e-6):
     memory = Memory(tick_s)
-    frames = Subject("frames", "gpu:small", "a model", "key", "fp16", 50, 0.001, 1e8)
-    flood = Subject("flood", "gpu:large", "a model", "key", "fp32", 50, 0.0005, 2e9)
+    frames = LoadedReplica("frames", "gpu:small", "a model", "key", "fp16", 50, 0.001, 1e8)
+    flood = LoadedReplica("flood", "gpu:large", "a model", "key", "fp32", 50, 0.0005, 2e9)
     work = {"frames": ModelledWork(memory, 0.001, 1, 0.1, 1.4), "flood": ModelledWork(memory, 0.00053, 2, 1.0, 1.0)}
     generator = ModelledWork(memory, 0.002, 2, 0.0, 0.0)
     return gpu_contention.Testbed(Board(name="a model"), frames, flood, work, generator, "a model", memory.now)

@@ -13,8 +13,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from service.cli.main import app
-from service.config import Config
-from service.textfiles import read_toml
+from service.config.schema import Config
+from service.config.toml_files import read_toml
 from tests.servers import ROOT
 
 DEPLOY = ROOT / "deploy"

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from service.config import MEGABYTE, LimitsConfig
+from service.config.schema import MEGABYTE, LimitsConfig
 from tests.deploy.nginx import NGINX, balancer, write_configuration
 
 pytestmark = pytest.mark.skipif(NGINX is None, reason="needs nginx")

@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from engines.core.errors import DeviceUnavailable
 from engines.dla import cudla, nvsci
 from engines.dla.descriptors import Descriptor
 from engines.dla.engine import DlaEngine
 from engines.dla.library import DriverError
-from engines.errors import DeviceUnavailable
 from tests.engines.dla.jetson import AS_JETSON, Board, on_jetson
 from tests.engines.dla.loadables import doubler, fill, is_right, multiplier, runs_right, spec
 from tests.engines.dla.test_descriptors import IMAGE, IMAGE_SPEC, PLANAR, PLANAR_SPEC
@@ -113,7 +113,7 @@ def test_teardown_under_a_task_is_refused(tmp_path):
     script = """
 import sys
 from engines.dla.engine import DlaEngine
-from engines.plan import Artifact
+from engines.core.plan import Artifact
 engine = DlaEngine(Artifact.model_validate_json(sys.argv[1]))
 engine.submit(engine.slots[0])
 engine._owner.close()
@@ -183,7 +183,7 @@ def test_replay_gives_each_input_its_own_answer(board, in_folder):
 REPLAYER = """
 import os, sys
 from engines.dla.engine import DlaEngine
-from engines.plan import Artifact
+from engines.core.plan import Artifact
 
 with DlaEngine(Artifact.model_validate_json(sys.argv[1])) as engine:
     engine.slots[0].inputs["x"].blocks[..., :3] = 4

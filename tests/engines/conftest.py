@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from engines.vision import kernels
+from engines.images import kernels
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.cli.options import JsonOption, print_json, results
 
 if TYPE_CHECKING:
-    from service.reports.load_summary import Summary
+    from service.tools.bench.summary import Summary
 
 
 def command(
@@ -50,11 +50,11 @@ def command(
     --model resnet,rate=200,arrivals=poisson
     """
     from service.cli.progress import progress_bar
-    from service.defaults.embedded import SHAPES_PICTURE
-    from service.mistakes import suggest
-    from service.reports.load import run_load, served_models
-    from service.reports.load_plan import checked_load, parse_load, read_images
-    from service.reports.load_summary import summarise
+    from service.config.validation import suggest
+    from service.models.defaults.embedded import SHAPES_PICTURE
+    from service.tools.bench.load import run_load, served_models
+    from service.tools.bench.streams import checked_load, parse_load, read_images
+    from service.tools.bench.summary import summarise
 
     if not 0 < timeout <= 3600:
         raise AbreastError(f"--timeout is {timeout:g}. Give a time above 0 and up to 3600.")
@@ -111,7 +111,7 @@ def _first_ctrl_c() -> Iterator[threading.Event]:
 def _print_summary(summary: "Summary") -> None:
     from rich.table import Table
 
-    from service.reports.report.words import printable
+    from service.tools.report.words import printable
 
     table = Table(box=None, pad_edge=False)
     table.add_column()

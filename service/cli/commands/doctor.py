@@ -8,11 +8,11 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.cli.options import JsonOption, notes, print_json, results
 
 if TYPE_CHECKING:
-    from service.doctor.examination import Examination
+    from service.tools.doctor.examination import Examination
 
 DEFAULT_REPORT = Path("abreast-selftest.json")
 STYLES = {
@@ -40,7 +40,7 @@ def command(
 
     Example: abreast doctor --selftest -o selftest.json
     """
-    from service.doctor.examination import examine
+    from service.tools.doctor.examination import examine
 
     if selftest:
         raise typer.Exit(0 if _run_selftest(out or DEFAULT_REPORT, as_json) else 1)
@@ -56,9 +56,9 @@ def command(
 
 
 def _run_selftest(out: Path, as_json: bool) -> bool:
-    from service.doctor.examination import examine
-    from service.doctor.selftest.report import check_destination, make_report, save_report
-    from service.doctor.selftest.stages import run_stages
+    from service.tools.doctor.examination import examine
+    from service.tools.doctor.selftest.report import check_destination, make_report, save_report
+    from service.tools.doctor.selftest.stages import run_stages
 
     check_destination(out)
     console = notes if as_json else results

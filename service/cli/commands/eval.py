@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from engines.devices import Device
-from engines.errors import AbreastError, BuildError, DeviceUnavailable, DoesNotFitDla
+from engines.core.devices import Device
+from engines.core.errors import AbreastError, BuildError, DeviceUnavailable, DoesNotFitDla
 from service.cli.model_settings import (
     AnchorsOption,
     CalibrationOption,
@@ -24,9 +24,9 @@ from service.cli.model_settings import (
 from service.cli.options import JsonOption, notes, print_json, results
 
 if TYPE_CHECKING:
-    from engines.jobs import Options, Result
-    from engines.plan import Artifact
-    from service.config import ModelConfig
+    from engines.core.payloads import Options, Result
+    from engines.core.plan import Artifact
+    from service.config.schema import ModelConfig
 
 DEFAULT_MIN_AGREEMENT = 0.9
 
@@ -97,9 +97,9 @@ def command(
 
 
 def _mean_average_precision(settings: "ModelConfig", files: Sequence[Path], path: Path) -> dict[str, Any]:
-    from service.labels import labels_for
-    from service.reports import accuracy
-    from service.reports.annotations import locate_images, match_categories, read_annotations
+    from service.config.labels import labels_for
+    from service.tools.evaluation import accuracy
+    from service.tools.evaluation.annotations import locate_images, match_categories, read_annotations
 
     accuracy.require_pycocotools()
     annotations = read_annotations(path)
@@ -118,8 +118,8 @@ def _mean_average_precision(settings: "ModelConfig", files: Sequence[Path], path
 
 
 def _agreement(settings: "ModelConfig", files: Sequence[Path]) -> dict[str, Any]:
-    from service.placement import build
-    from service.reports import accuracy
+    from service.models.placement import build
+    from service.tools.evaluation import accuracy
 
     artifact, device = _build(settings)
     found = _run(artifact, device, files, accuracy.AGREEMENT_OPTIONS)
@@ -127,13 +127,13 @@ def _agreement(settings: "ModelConfig", files: Sequence[Path]) -> dict[str, Any]
         _note("The CPU is the reference, so this compares it with itself. Give --annotations, or another --device.")
         expected = found
     else:
-        expected = _run(build(settings.recipe(), "cpu"), Device("cpu"), files, accuracy.AGREEMENT_OPTIONS)
+        expected = _run(build(settings.build_config(), "cpu"), Device("cpu"), files, accuracy.AGREEMENT_OPTIONS)
     figures = asdict(accuracy.agreement(expected, found))
     return {"device": str(device), "precision": artifact.plan.precision, "images": len(files), **figures}
 
 
 def _build(settings: "ModelConfig") -> tuple["Artifact", Device]:
-    from service.placement import build
+    from service.models.placement import build
 
     best_first = [Device("gpu"), Device("cpu")]
     if settings.precision != "fp32":
@@ -141,12 +141,12 @@ def _build(settings: "ModelConfig") -> tuple["Artifact", Device]:
     *preferred, device = settings.devices[:1] if settings.devices else best_first
     for candidate in preferred:
         try:
-            artifact, device = build(settings.recipe(), candidate.kind), candidate
+            artifact, device = build(settings.build_config(), candidate.kind), candidate
             break
         except (DeviceUnavailable, DoesNotFitDla, BuildError) as error:
             _note(f"Not on the {candidate.kind.upper()}: {error}")
     else:
-        artifact = build(settings.recipe(), device.kind)
+        artifact = build(settings.build_config(), device.kind)
     if artifact.plan.task == "raw":
         raise AbreastError(f"{settings.path} is neither a detector nor a classifier that Abreast can decode.")
     if "precision" in settings.model_fields_set and artifact.plan.precision != settings.precision:
@@ -156,7 +156,7 @@ def _build(settings: "ModelConfig") -> tuple["Artifact", Device]:
 
 def _run(artifact: "Artifact", device: Device, files: Sequence[Path], options: "Options") -> list["Result"]:
     from service.cli.progress import progress_bar
-    from service.reports.accuracy import run_images
+    from service.tools.evaluation.accuracy import run_images
 
     found = []
     with progress_bar() as show:

@@ -18,7 +18,7 @@ from service.cli.model_settings import (
 from service.cli.options import JsonOption, print_json, results
 
 if TYPE_CHECKING:
-    from engines.plan import Recipe
+    from engines.core.plan import BuildConfig
 
 
 def command(
@@ -49,7 +49,7 @@ def command(
         input_size=input_size,
         anchors=anchors,
     )
-    facts = {"model": str(model), **_inspect(settings.recipe())}
+    facts = {"model": str(model), **_inspect(settings.build_config())}
     if as_json:
         print_json(facts)
         return
@@ -59,11 +59,11 @@ def command(
     results.print("\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines), soft_wrap=True)
 
 
-def _inspect(recipe: "Recipe") -> dict[str, Any]:
-    from engines.graph.planner import draft_plan, poor_fit
-    from engines.tensors import size_bytes
+def _inspect(build_config: "BuildConfig") -> dict[str, Any]:
+    from engines.builds.planner import draft_plan, poor_fit
+    from engines.core.tensors import size_bytes
 
-    plan, cut = draft_plan(recipe, "dla")
+    plan, cut = draft_plan(build_config, "dla")
     refusal = poor_fit(plan, cut)
     inputs, outputs = (
         [{**spec.model_dump(), "bytes": size_bytes(spec)} for spec in specs] for specs in (plan.inputs, plan.outputs)

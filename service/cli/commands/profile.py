@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.cli.options import ConfigArgument, JsonOption, ModelOption, notes, print_json, results
 from service.cli.outputs import check_output, why_unwritable
 
 if TYPE_CHECKING:
-    from service.reports.profile_file import Interval, Profile
+    from service.models.profiles import Interval, Profile
 
 
 def command(
@@ -36,12 +36,12 @@ def command(
     Example: abreast profile abreast.toml -o profile.json
     """
     from service.cli.progress import progress_bar
-    from service.config import load_config
-    from service.home import abreast_home
-    from service.placement import place
-    from service.reports.profile_file import profile_path
-    from service.reports.profile_run import profile_placements
-    from service.reports.profiler import Method
+    from service.config.home import abreast_home
+    from service.config.schema import load_config
+    from service.models.placement import place
+    from service.models.profiles import profile_path
+    from service.tools.profiler.measurement import Method
+    from service.tools.profiler.profile_run import profile_placements
 
     if not 0 < seconds <= 86_400:
         raise AbreastError(f"--seconds is {seconds:g}. Give a time above 0 and up to 86400.")
@@ -87,8 +87,8 @@ def _can_keep(folder: Path, *, has_copy: bool) -> bool:
 
 
 def _read_image(path: Path) -> bytes:
-    from engines.errors import InputError
-    from engines.vision.header import read_header
+    from engines.core.errors import InputError
+    from engines.images.header import read_header
 
     data = path.read_bytes()
     try:
@@ -99,7 +99,7 @@ def _read_image(path: Path) -> bytes:
 
 
 def _parse_rate(flag: str, models: Collection[str]) -> tuple[str, float]:
-    from service.mistakes import suggest
+    from service.config.validation import suggest
 
     name, _, number = flag.rpartition("=")
     try:
@@ -116,9 +116,9 @@ def _parse_rate(flag: str, models: Collection[str]) -> tuple[str, float]:
 def _print_summary(profile: "Profile") -> None:
     from rich.table import Table
 
-    from service.reports.profile_file import Timing
+    from service.models.profiles import RunTimes
 
-    def row(condition: str, timing: Timing, slowdown: "Interval | None" = None) -> None:
+    def row(condition: str, timing: RunTimes, slowdown: "Interval | None" = None) -> None:
         factor = f"{slowdown.value:.2f}x ({slowdown.low:.2f} to {slowdown.high:.2f})" if slowdown else ""
         table.add_row(condition, f"{timing.p50_ms.value:.2f}", f"{timing.p99_ms.value:.2f}", factor)
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.cli.options import JsonOption, notes, print_json, results
 from service.cli.outputs import check_output
-from service.writing import write_whole
+from service.common.writing import write_whole
 
 if TYPE_CHECKING:
-    from service.reports.profile_file import Profile
-    from service.reports.report.server import Server
+    from service.models.profiles import Profile
+    from service.tools.report.server import Server
 
 _NEVER_A_PAGE = (".json", ".toml", ".onnx")
 
@@ -38,10 +38,10 @@ def command(
     Example: abreast report profile.json --url http://127.0.0.1:8000 -o report.html
     """
     from service.cli.progress import progress_bar
-    from service.reports.profile_file import load_profile
-    from service.reports.report.content import compose
-    from service.reports.report.server import ask_server
-    from service.reports.report.terminal import print_report
+    from service.models.profiles import load_profile
+    from service.tools.report.content import compose
+    from service.tools.report.server import ask_server
+    from service.tools.report.terminal import print_report
 
     if out is not None:
         _check_output(out, profile_file)
@@ -51,7 +51,7 @@ def command(
     with progress_bar() as progress:
         report = compose(profile, server, progress)
     if out is not None:
-        from service.reports.report.page import render_page
+        from service.tools.report.page import render_page
 
         _write(out, render_page(report))
     if as_json:
@@ -75,8 +75,8 @@ def _check_output(out: Path, profile_file: Path | None) -> None:
 
 
 def _newest_profile(server: "Server | None") -> "Profile | None":
-    from service.home import abreast_home
-    from service.reports.profile_file import load_profile
+    from service.config.home import abreast_home
+    from service.models.profiles import load_profile
 
     folder = abreast_home() / "profiles"
     if server is not None and server.contention.profile.state != "current":

@@ -20,8 +20,8 @@ def command(
     Example: abreast serve --model yolo=yolov5s.onnx@dla --model resnet=resnet18.onnx@gpu
     """
     from service.api.server import serve
-    from service.config import add_models, read_config
-    from service.logs import configure_logging
+    from service.common.logs import configure_logging
+    from service.config.schema import add_models, read_config
 
     settings = read_config(config)
     configure_logging(settings.server.log_format)

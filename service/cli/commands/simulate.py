@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from engines.errors import AbreastError
-from service.admission.terms import POLICIES
+from engines.core.errors import AbreastError
+from service.admission.interface import POLICIES
 from service.cli.options import JsonOption, notes, print_json, results
 
 if TYPE_CHECKING:
-    from service.reports.world import World
+    from service.tools.simulator.world import World
 
 
 def command(
@@ -39,10 +39,10 @@ def command(
 
     Example, for how many cameras fit: abreast simulate scenarios/loose.toml --profile profile.json --fit camera
     """
-    from service.mistakes import suggest
-    from service.reports.profile_file import load_profile
-    from service.reports.scenario import load_scenario
-    from service.reports.scenario_world import profiled_replicas, world_from
+    from service.config.validation import suggest
+    from service.models.profiles import load_profile
+    from service.tools.simulator.scenario import load_scenario
+    from service.tools.simulator.scenario_world import profiled_replicas, world_from
 
     written = load_scenario(scenario)
     for remark in written.unknown_co_runners():
@@ -57,7 +57,7 @@ def command(
         raise AbreastError(f"--fit: models.{fit}.arrivals.per_second is 0. Give the rate of one stream.")
     measured = None if profile is None else load_profile(profile)
     try:
-        world = world_from(written, None if measured is None else measured.beliefs())
+        world = world_from(written, None if measured is None else measured.estimates())
     except AbreastError as error:
         raise AbreastError(f"{scenario}: {error}") from error
     world = world if seed is None else replace(world, seed=seed)
@@ -65,7 +65,7 @@ def command(
     figures = {}
     if measured is not None:
         entries = {entry.replica: entry for entry in measured.replicas}
-        for replica, source in profiled_replicas(written, measured.beliefs()).items():
+        for replica, source in profiled_replicas(written, measured.estimates()).items():
             entry = entries[source]
             hardware = entry.hardware + (" (a stand-in, not this device)" if entry.stand_in else "")
             figures[f"{replica.model}@{replica.device}"] = f"{entry.label} as profiled on {hardware}"
@@ -81,8 +81,8 @@ def command(
 
 
 def _run(world: "World", fit: str | None) -> dict[str, Any]:
-    from service.reports.capacity import ON_TIME_SHARE, most_streams
-    from service.reports.simulation import simulate
+    from service.tools.simulator.capacity import ON_TIME_SHARE, most_streams
+    from service.tools.simulator.simulation import simulate
 
     run: dict[str, Any] = {"policy": world.settings.policy}
     if fit is not None:

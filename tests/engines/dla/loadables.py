@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from engines.plan import Artifact, Plan, TensorSpec
+from engines.core.plan import Artifact, Plan, TensorSpec
 from tests.drivers.python.standin_loadable import write_loadable
 
 SCALE = 0.25

@@ -5,11 +5,11 @@ import sys
 import numpy as np
 import pytest
 
+from engines.core.errors import BuildError, DeviceUnavailable, GraphRejected, LayersRejected
+from engines.core.plan import DEVICE_GRAPH_FILE, TensorSpec
 from engines.dla import builder
 from engines.dla.builder import build_loadable, builder_identity
 from engines.dla.engine import LOADABLE_FILE
-from engines.errors import BuildError, DeviceUnavailable, GraphRejected, LayersRejected
-from engines.plan import DEVICE_GRAPH_FILE, TensorSpec
 from tests.engines.gpu import plans
 from tests.engines.gpu.plans import node
 from tests.engines.gpu.standins import standins_fixture  # noqa: F401

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from engines.core.plan import TensorSpec
 from engines.dla.descriptors import Descriptor, Mismatch, match
-from engines.plan import TensorSpec
 from tests.engines.dla.loadables import spec
 
 # From a real board: https://github.com/NVIDIA/cuda-samples/issues/192

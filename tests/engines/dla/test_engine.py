@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
+from engines.core.errors import DeviceFault, DeviceUnavailable, ModelError
 from engines.dla import probe
 from engines.dla.engine import DlaEngine
-from engines.errors import DeviceFault, DeviceUnavailable, ModelError
 from tests.engines.dla.jetson import Board, live_handles, on_jetson
 from tests.engines.dla.loadables import doubler, fill, is_right, multiplier, runs_right, spec
 
@@ -191,8 +191,8 @@ LANE = """
 import json, sys
 from pathlib import Path
 from engines.dla.engine import DlaEngine
-from engines.errors import DeviceFault
-from engines.plan import Artifact
+from engines.core.errors import DeviceFault
+from engines.core.plan import Artifact
 
 artifact, facts = Artifact.model_validate_json(sys.argv[1]), {}
 with DlaEngine(artifact, core=1, timeout_s=0.05) as hung, DlaEngine(artifact, core=0, timeout_s=60) as engine:

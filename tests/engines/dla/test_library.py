@@ -1,7 +1,7 @@
 import pytest
 
+from engines.core.errors import DeviceUnavailable
 from engines.dla import library
-from engines.errors import DeviceUnavailable
 
 
 def load(file_name, functions=(), **options):

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from engines.core.plan import DEVICE_GRAPH_FILE, ImageInput, Plan, TensorSpec, YoloHead, YoloLevel
 from engines.cpu.session import open_session
-from engines.plan import DEVICE_GRAPH_FILE, ImageInput, Plan, TensorSpec, YoloHead, YoloLevel
 
 FIELDS = 7  # two classes
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.tensorrt_library import take_messages, tensorrt_logger
+from engines.tensorrt.library import take_messages, tensorrt_logger
 
 STANDINS = Path(__file__).resolve().parents[2] / "drivers" / "python"
 PACKAGES = ("tensorrt", "pycuda", "cuda")

@@ -4,10 +4,10 @@ import threading
 import onnx
 import pytest
 
-from engines import tensorrt_building
-from engines.errors import BuildError, DeviceUnavailable
+from engines.core.errors import BuildError, DeviceUnavailable
 from engines.gpu.builder import build_engine
 from engines.gpu.manifest import ENGINE_FILE
+from engines.tensorrt import building
 from tests.engines.gpu import plans
 from tests.engines.gpu.standins import standins_fixture  # noqa: F401
 
@@ -149,7 +149,7 @@ def test_a_long_build_reports_progress(standins, tmp_path, monkeypatch, version,
             assert reported.acquire(timeout=60)
         return build(network, config)
 
-    monkeypatch.setattr(tensorrt_building, "PROGRESS_INTERVAL_S", 0.001)
+    monkeypatch.setattr(building, "PROGRESS_INTERVAL_S", 0.001)
     monkeypatch.setattr(_builder, "_build_engine", slow_build)
     built(one_node(tmp_path, "Neg"), tmp_path, progress=lambda text: (lines.append(text), reported.release()))
     assert lines[0].startswith("Building the FP16 GPU engine")

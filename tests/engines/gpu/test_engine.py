@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engines.errors import BuildError, DeviceFault, DeviceUnavailable
+from engines.core.errors import BuildError, DeviceFault, DeviceUnavailable
+from engines.core.plan import Artifact, ImageInput, TensorSpec
 from engines.gpu.builder import build_engine
 from engines.gpu.engine import GpuEngine
 from engines.gpu.manifest import ENGINE_FILE, MANIFEST_FILE
 from engines.gpu.probe import gpu_identity
 from engines.gpu.wrapping import SHORTLIST_ROWS
-from engines.plan import Artifact, ImageInput, TensorSpec
 from tests.engines.gpu import plans
 from tests.engines.gpu.standins import VERSIONS, standins_fixture  # noqa: F401
 

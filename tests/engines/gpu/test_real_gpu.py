@@ -14,16 +14,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from engines.builds.planner import make_plan
+from engines.core.errors import DeviceUnavailable
+from engines.core.payloads import EncodedImage, Options
+from engines.core.plan import Artifact, BuildConfig, Preprocess
 from engines.cpu.engine import CpuEngine
-from engines.errors import DeviceUnavailable
 from engines.gpu.builder import build_engine
 from engines.gpu.driver import call, import_bindings, import_pycuda
 from engines.gpu.engine import GpuEngine
 from engines.gpu.probe import gpu_identity
-from engines.graph.planner import make_plan
-from engines.jobs import EncodedImage, Options
-from engines.pipeline import Pipeline
-from engines.plan import Artifact, Preprocess, Recipe
+from engines.tasks.processor import Processor
 from tests.boxes import match_images
 from tests.engines.gpu import plans
 
@@ -39,9 +39,9 @@ def build(tmp_path_factory):
         pytest.skip(f"needs a real GPU: {error}")
     cache = Path(os.environ.get("TEST_TIMING_CACHE") or tmp_path_factory.mktemp("cache") / "timings")
 
-    def build(recipe, target="gpu"):
+    def build(build_config, target="gpu"):
         folder = tmp_path_factory.mktemp(target)
-        plan = make_plan(recipe, target, folder)
+        plan = make_plan(build_config, target, folder)
         if target == "gpu":
             build_engine(plan, folder, folder, timing_cache=cache, progress=print)
         return Artifact(plan=plan, folder=folder)
@@ -51,7 +51,7 @@ def build(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def yolo(build, shared_data):
-    return build(Recipe(path=shared_data / "models" / "yolov5n.onnx"))
+    return build(BuildConfig(path=shared_data / "models" / "yolov5n.onnx"))
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +64,8 @@ def read_images(folder):
 
 
 def run_all(artifact, engine, images):
-    pipeline = Pipeline(artifact)
-    return {name: pipeline.run(engine, image, Options()) for name, image in images.items()}
+    processor = Processor(artifact)
+    return {name: processor.run(engine, image, Options()) for name, image in images.items()}
 
 
 def assert_reference_boxes(detections, shared_data, *, pixels=2, score=0.03, share=0.97):
@@ -83,21 +83,21 @@ def test_fp16_boxes_match_the_reference(yolo, photos, shared_data):
 
 
 def test_fp32_boxes_match_the_reference(build, photos, shared_data):
-    yolo = build(Recipe(path=shared_data / "models" / "yolov5n.onnx", precision="fp32"))
+    yolo = build(BuildConfig(path=shared_data / "models" / "yolov5n.onnx", precision="fp32"))
     with GpuEngine(yolo) as engine:
         assert_reference_boxes(run_all(yolo, engine, photos), shared_data, pixels=1, score=0.01, share=0.99)
 
 
 @pytest.mark.parametrize("conf", [0.25, 0.001])
 def test_the_shortlist_gives_the_boxes_of_the_whole_heads(yolo, photos, conf):
-    pipeline, options = Pipeline(yolo), Options(conf=conf, multi_label=True)
+    processor, options = Processor(yolo), Options(conf=conf, multi_label=True)
     either, whole, shortlisted = {}, {}, 0
     with GpuEngine(yolo, slots=2) as engine:
         first, second = engine.slots
         for name, photo in photos.items():
-            prepared = pipeline.prepare(photo)
-            pipeline.load(prepared, first, options)
-            pipeline.load(prepared, second, options)
+            prepared = processor.prepare(photo)
+            processor.load(prepared, first, options)
+            processor.load(prepared, second, options)
             second.objectness_floor = -math.inf
             engine.submit(first)
             engine.submit(second)
@@ -105,7 +105,7 @@ def test_the_shortlist_gives_the_boxes_of_the_whole_heads(yolo, photos, conf):
             engine.wait(second)
             assert second.shortlist is None
             shortlisted += first.shortlist is not None
-            either[name], whole[name] = (pipeline.finish(prepared, slot, options) for slot in engine.slots)
+            either[name], whole[name] = (processor.finish(prepared, slot, options) for slot in engine.slots)
     agreement = match_images(whole, either, pixels=1e-3, score=1e-6)
     print(f"{shortlisted} of {len(photos)} by the shortlist; {agreement}")
     assert shortlisted > 0
@@ -150,10 +150,10 @@ def test_resnet_agrees_with_the_cpu(build, shared_data):
     if not path.is_file():
         pytest.skip("needs the path of resnet18.onnx in TEST_RESNET18")
     images = read_images(shared_data / "imagenet")
-    recipe = Recipe(path=path, preprocess=Preprocess(resize=235, crop=224, interpolation="bicubic"))
+    build_config = BuildConfig(path=path, preprocess=Preprocess(resize=235, crop=224, interpolation="bicubic"))
     results = []
     for target, engine_type in (("gpu", GpuEngine), ("cpu", CpuEngine)):
-        artifact = build(recipe, target)
+        artifact = build(build_config, target)
         with engine_type(artifact) as engine:
             results.append(list(run_all(artifact, engine, images).values()))
     same = [gpu.class_ids[0] == cpu.class_ids[0] for gpu, cpu in zip(*results, strict=True)]

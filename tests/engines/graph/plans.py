@@ -3,15 +3,15 @@
 import numpy as np
 import onnx
 
-from engines.graph.planner import make_plan
-from engines.plan import DEVICE_GRAPH_FILE, TAIL_GRAPH_FILE, Recipe
+from engines.builds.planner import make_plan
+from engines.core.plan import DEVICE_GRAPH_FILE, TAIL_GRAPH_FILE, BuildConfig
 from tests.graphs import run
 
 
 def plan_for(path, target="dla", rejected=None, folder=None, **settings):
     """The plan and its folder."""
     folder = folder or path.with_suffix(f".{target}")
-    return make_plan(Recipe(path=path, **settings), target, folder, rejected=rejected or {}), folder
+    return make_plan(BuildConfig(path=path, **settings), target, folder, rejected=rejected or {}), folder
 
 
 def noise(plan, seed=1):

@@ -4,7 +4,7 @@ import sys
 import onnx
 import pytest
 
-from engines.errors import ModelError
+from engines.core.errors import ModelError
 from engines.graph.files import source_files
 from tests import graphs
 from tests.engines.graph.plans import plan_for

@@ -6,8 +6,8 @@ import onnxslim
 import pytest
 from onnx import helper
 
-from engines.errors import ModelError
-from engines.plan import DEVICE_GRAPH_FILE, Preprocess
+from engines.core.errors import ModelError
+from engines.core.plan import DEVICE_GRAPH_FILE, Preprocess
 from tests import graphs
 from tests.engines.graph.plans import assert_exact, device_nodes, device_ops, noise, plan_for, run_plan
 

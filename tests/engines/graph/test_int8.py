@@ -5,12 +5,12 @@ import onnx
 import pytest
 from PIL import Image
 
-from engines.errors import ModelError
+from engines.core.errors import ModelError
+from engines.core.plan import DEVICE_GRAPH_FILE
 from engines.graph.calibration import image_files
 from engines.graph.int8 import SILU_FLOOR
 from engines.graph.scale_cache import read_scale_cache
-from engines.plan import DEVICE_GRAPH_FILE
-from engines.vision.inputs import model_input
+from engines.images.inputs import model_input
 from tests import graphs
 from tests.drivers.python.standin_rounding import round_like_dla
 from tests.engines.graph.plans import device_nodes, device_ops, noise, plan_for, run_plan

@@ -3,13 +3,13 @@ import itertools
 import numpy as np
 import pytest
 
-from engines.errors import BuildError, DoesNotFitDla, ModelError
+from engines.core.errors import BuildError, DoesNotFitDla, ModelError
+from engines.core.plan import BuildConfig
+from engines.core.tensors import size_bytes
 from engines.graph.costs import multiply_adds
 from engines.graph.folding import load_network
 from engines.graph.layouts import dla_input, dla_output
 from engines.graph.partition import cut_for_dla
-from engines.plan import Recipe
-from engines.tensors import size_bytes
 from tests import graphs
 from tests.engines.graph.plans import assert_exact, device_nodes, device_ops, plan_for
 
@@ -69,7 +69,7 @@ def closed_parts(network):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_get_the_best_cut_and_an_exact_tail(tmp_path, seed):
     path = random_graph(tmp_path / "m.onnx", seed)
-    network, _ = load_network(Recipe(path=path))
+    network, _ = load_network(BuildConfig(path=path))
     best = max(merit(network, part) for part in closed_parts(network))
     assert merit(network, cut_for_dla(network, {}).device.nodes) == best
 
@@ -166,7 +166,7 @@ def test_each_limit_is_held_from_both_sides(tmp_path, accepted, refused, reason)
     def objections(layer):
         graph = graphs.Graph()
         path = graph.save(tmp_path / "m.onnx", [layer(graph, graph.input("x", [1, 4, 34, 34]))])
-        moved = cut_for_dla(load_network(Recipe(path=path))[0], {}).moved
+        moved = cut_for_dla(load_network(BuildConfig(path=path))[0], {}).moved
         return [node.reason for node in moved if "more bytes" not in node.reason]
 
     assert objections(accepted) == []

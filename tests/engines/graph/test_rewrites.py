@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.numpy_helper import to_array
 
-from engines.plan import DEVICE_GRAPH_FILE
+from engines.core.plan import DEVICE_GRAPH_FILE
 from tests import graphs
 from tests.engines.graph.plans import assert_exact, device_nodes, device_ops, plan_for
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from service.admission.terms import Refusal
-from tests.service.admission.rig import Rig, model
+from service.admission.interface import Refusal
+from tests.service.admission.harness import Harness, model
 
 DEVICES = ["dla:0", "dla:1", "gpu"]
 AMPLE_MS = 60_000  # a deadline that no queue here comes near
@@ -36,7 +36,7 @@ class Chaos:
         self.limited = chance.random() < 0.25
         self.models = {name: self._random_model(name) for name in "abcd"[: chance.randint(1, 4)]}
         self.max_queue = chance.choice([2, 8, 64])
-        self.rig = Rig(
+        self.harness = Harness(
             *self.models.values(),
             policy=self.policy,
             grant_ahead=self.ahead,
@@ -44,7 +44,7 @@ class Chaos:
             prepare_workers=chance.choice([None, 1, 2]),
             budget_gbps=chance.choice([None, 50]) if self.limited else None,
         )
-        self.scheduler = self.rig.scheduler
+        self.scheduler = self.harness.scheduler
         self.devices = [lane.device for lane in self.scheduler.snapshot().lanes]
         self.events, self.order = [], itertools.count()
         self.live, self.running, self.granted = {}, {}, {device: [] for device in self.devices}
@@ -76,7 +76,7 @@ class Chaos:
     def run(self):
         wake_at = math.inf
         while (now := min(self.events[0][0] if self.events else math.inf, wake_at)) < math.inf:
-            self.rig.now = now
+            self.harness.now = now
             while self.events and self.events[0][0] <= now:
                 _, _, action, arguments = heapq.heappop(self.events)
                 action(*arguments)
@@ -85,7 +85,7 @@ class Chaos:
             self._check_that_no_device_idles()
 
     def _after(self, ms, action, *arguments):
-        heapq.heappush(self.events, (self.rig.now + ms / 1e3, next(self.order), action, arguments))
+        heapq.heappush(self.events, (self.harness.now + ms / 1e3, next(self.order), action, arguments))
 
     def _end(self, job):
         self.endings[job] += 1
@@ -98,15 +98,17 @@ class Chaos:
     def _arrive(self):
         name = self.chance.choice(list(self.models))
         terms, cost, _ = self.models[name]
-        answer, job = self.rig.offer(name), self.rig.last_id
+        answer, job = self.harness.offer(name), self.harness.last_id
         self.offered += 1
         if isinstance(answer, Refusal):
             assert 0 < answer.retry_after_s < math.inf
             self.endings[job] += 1
             return
         assert answer.device in terms.devices
-        work = self.live[job] = Work(job, name, answer.device, (terms.priority, self.rig.now + terms.deadline_s, job))
-        self._after(cost.prepare_s * 1e3 * self.chance.uniform(0.5, 2), self._prepared, work, self.rig.now)
+        work = self.live[job] = Work(
+            job, name, answer.device, (terms.priority, self.harness.now + terms.deadline_s, job)
+        )
+        self._after(cost.prepare_s * 1e3 * self.chance.uniform(0.5, 2), self._prepared, work, self.harness.now)
         if self.chance.random() < 0.1:
             self._after(self.chance.uniform(0, 20), self._leave, work)
 
@@ -115,7 +117,7 @@ class Chaos:
             self.scheduler.remove(work.id)
             self._end(work.id)
         work.prepared = True
-        self.scheduler.prepared(work.id, self.rig.now, self.rig.now - arrived)
+        self.scheduler.prepared(work.id, self.harness.now, self.harness.now - arrived)
         self._start(work.device)
 
     def _leave(self, work):
@@ -138,14 +140,14 @@ class Chaos:
         self.granted[device].remove(work)
         self.running[device] = work
         assert self.policy != "turns" or len(self.running) == 1
-        self.scheduler.started(work.id, self.rig.now)
+        self.scheduler.started(work.id, self.harness.now)
         run_s = self.models[work.name][1].run_s * self.chance.choice([1, 1, 1, 1, 1.05, 1.3, 4])
         self._after(run_s * 1e3, self._finish, work, run_s)
         return True
 
     def _finish(self, work, run_s):
-        self.scheduler.finished(work.id, self.rig.now, run_s)
-        self.scheduler.completed(work.id, self.rig.now)
+        self.scheduler.finished(work.id, self.harness.now, run_s)
+        self.scheduler.completed(work.id, self.harness.now)
         if work.id in self.live:
             self._end(work.id)
         self._start(work.device)

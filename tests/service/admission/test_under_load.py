@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from service.admission.terms import Settings
-from service.reports.simulation import simulate
-from service.reports.world import Arrivals, Change
-from tests.service.admission.rig import model, world
+from service.admission.interface import SchedulerSettings
+from service.tools.simulator.simulation import simulate
+from service.tools.simulator.world import Arrivals, Change
+from tests.service.admission.harness import model, world
 
-LIVE = Settings(max_queue=256, prepare_workers=2, grant_ahead=True)
+LIVE = SchedulerSettings(max_queue=256, prepare_workers=2, grant_ahead=True)
 
 
 def outcomes(models, rates, **more):
@@ -67,7 +67,7 @@ def test_min_rate_keeps_low_priority_from_starving(min_rate, served):
 def test_a_budget_bounds_traffic_and_goes_to_higher_priority_first():
     models = [model("high", "dla:0", 4, priority=1, demand=25), model("low", "gpu", 2, demand=50)]
     rates = {"high": Arrivals("periodic", 100), "low": 400}
-    high, low = outcomes(models, rates, seconds=4, settings=Settings(budget_gbps=20))
+    high, low = outcomes(models, rates, seconds=4, settings=SchedulerSettings(budget_gbps=20))
     assert high.on_time_share == 1
     assert (high.goodput_per_s + low.goodput_per_s) * 0.1 == pytest.approx(20, rel=0.05)
     assert set(low.refusals) == {"bandwidth"}

@@ -12,7 +12,7 @@ import uvloop
 from uvicorn.server import ServerState
 
 from service.api.connections import LimitedProtocol
-from service.config import LimitsConfig
+from service.config.schema import LimitsConfig
 from tests.scenes import PICTURE
 
 GET = b"GET / HTTP/1.1\r\n\r\n"

@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 import pytest
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.api.keys import load_api_key
 from tests.scenes import PICTURE, assert_problem, encoded, shapes_table
 from tests.servers import eventually, serving

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from service.defaults.embedded import SHAPES_MODEL
+from service.models.defaults.embedded import SHAPES_MODEL
 from tests.servers import run_abreast
 from training.scenes import encode_jpeg, make_scene
 

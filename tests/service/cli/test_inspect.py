@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.cli.main import app
 from tests import graphs
 

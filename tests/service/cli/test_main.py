@@ -6,13 +6,13 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.cli.main import app, main
-from service.defaults.embedded import SHAPES_MODEL
-from service.home import abreast_home
-from service.reports.profile_file import load_profile
+from service.config.home import abreast_home
+from service.models.defaults.embedded import SHAPES_MODEL
+from service.models.profiles import load_profile
 from tests.servers import run_abreast
-from tests.service.reports.report.examples import pair
+from tests.service.tools.report.examples import pair
 
 PROFILE = ["profile", "--model", f"a={SHAPES_MODEL}@cpu"]
 
@@ -75,8 +75,8 @@ def test_a_profile_that_would_be_lost_is_not_measured():
 
 def test_a_profile_needs_no_writable_home_for_a_copy(tmp_path, monkeypatch):
     measured = pair()
-    monkeypatch.setattr("service.placement.place", lambda config: [])
-    monkeypatch.setattr("service.reports.profile_run.profile_placements", lambda *_: measured)
+    monkeypatch.setattr("service.models.placement.place", lambda config: [])
+    monkeypatch.setattr("service.tools.profiler.profile_run.profile_placements", lambda *_: measured)
     run = CliRunner().invoke(app, [*PROFILE, "-o", "p.json"])
     assert run.exit_code == 0 and "only once you copy it there" in run.output
     assert load_profile(tmp_path / "p.json") == measured

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from engines.devices import Device
+from engines.core.devices import Device
 from service.telemetry.board import read_board
 from service.telemetry.clocks import Clock
 from service.telemetry.counters_file import Counters, write_counters

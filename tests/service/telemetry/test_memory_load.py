@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.errors import AbreastError
+from engines.core.errors import AbreastError
 from service.telemetry import memory_load, tegrastats
 from service.telemetry.board import Board, read_board
 from service.telemetry.counters_file import read_counters

@@ -1,0 +1,74 @@
+"""From a recipe to a stored artifact. This imports TensorRT where a device needs it, so call it in a child."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+
+from engines.builds.keys import BuildKeys
+from engines.builds.store import MANIFEST_FILE, Store, key_digest
+from engines.core.devices import DeviceKind
+from engines.core.plan import Artifact, BuildConfig, Plan
+from engines.tensorrt.library import check_precision
+
+Progress = Callable[[str], None]
+
+
+def build_artifact(
+    build_config: BuildConfig,
+    kind: DeviceKind,
+    store: Store,
+    progress: Progress = print,
+    board: Mapping[str, str] | None = None,
+) -> Artifact:
+    if kind == "cpu":
+        build_config = build_config.model_copy(update={"precision": "fp32"})
+    if build_config.precision != "int8":
+        build_config = build_config.model_copy(update={"calibration": None, "fp16_layers": ()})
+    machine = {} if kind == "cpu" else {**(board or {}), **toolchain(kind)}
+    keys = BuildKeys(build_config, kind, machine)
+    check_precision(build_config.precision)  # before the time that calibration takes
+
+    def plan(folder: Path) -> None:
+        from engines.builds.planner import make_plan
+
+        progress(f"planning for the {kind.upper()} in {build_config.precision.upper()}")
+        make_plan(build_config, kind, folder)
+
+    def build(folder: Path) -> None:
+        progress(f"building for the {kind.upper()} in {build_config.precision.upper()}")
+        for path in planned.iterdir():
+            if path.name != MANIFEST_FILE:
+                shutil.copyfile(path, folder / path.name)
+        if kind == "dla":
+            from engines.builds.dla_retries import build_or_replan
+
+            build_or_replan(build_config, folder, progress)
+        elif kind == "gpu":
+            from engines.gpu.builder import build_engine
+
+            timing_cache = timing_cache_path(store, machine)
+            build_engine(Plan.load(folder), folder, folder, timing_cache=timing_cache, progress=progress)
+
+    planned = store.entry("plans", keys.of_plan(), plan, progress)
+    folder = store.entry(kind, keys.of_build(planned), build, progress)
+    return Artifact(plan=Plan.load(folder), folder=folder, first_release_key=keys.of_first_release())
+
+
+def timing_cache_path(store: Store, machine: Mapping[str, str]) -> Path:
+    """One for all models, since networks share most of their layers' timings."""
+    return store.root / f"timing-{key_digest(machine)}.cache"
+
+
+@cache
+def toolchain(kind: DeviceKind) -> dict[str, str]:
+    """The libraries that build for a kind of device. Raises DeviceUnavailable where they cannot."""
+    if kind == "dla":
+        from engines.dla.builder import builder_identity
+
+        return builder_identity()
+    if kind == "gpu":
+        from engines.gpu.probe import gpu_identity
+
+        return gpu_identity()
+    return {}

@@ -1,0 +1,150 @@
+"""ONNX in, plan out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+
+from engines.core.devices import DeviceKind
+from engines.core.errors import BuildError, DoesNotFitDla, ModelError
+from engines.core.plan import DEVICE_GRAPH_FILE, TAIL_GRAPH_FILE, BuildConfig, Plan
+from engines.graph import layouts
+from engines.graph.costs import total_multiply_adds, traffic_bytes
+from engines.graph.folding import load_network
+from engines.graph.int8 import Quantisation, quantise
+from engines.graph.network import Network, Runner
+from engines.graph.opsets import TENSORRT_OPSET, lower_opset
+from engines.graph.partition import NOT_WORTH_CROSSING, Cut, cut_for_dla
+from engines.graph.rewrites import rewrite_for_dla
+from engines.tasks.recognition import Interpretation, drop_final_softmax, read_task
+from engines.tasks.yolo.head_search import append_decoding
+
+LEAST_DLA_SHARE = 0.2  # of the multiply-adds: below it, a "DLA model" would really be a CPU model
+_SLOW_FP16 = (
+    "FP16 is several times slower than INT8 on Orin's DLA. For INT8, on JetPack 6, "
+    'set precision = "int8" and calibration to a folder of 50 to 200 typical images.'
+)
+_HEAD_ONLY = (
+    "TensorRT could not build the usual mix of INT8 and FP16, so only the head stays FP16. "
+    "That can cost accuracy: check it with `abreast eval`."
+)
+_NONE: Mapping[str, str] = MappingProxyType({})
+
+
+def make_plan(
+    build_config: BuildConfig,
+    target: DeviceKind,
+    folder: Path,
+    *,
+    rejected: Mapping[str, str] = _NONE,
+    head_only: bool = False,
+) -> Plan:
+    """Writes the plan and its graphs into the folder.
+
+    `rejected` gives, by node name, what TensorRT objected to. With `head_only`, INT8 spares only the head.
+    """
+    plan, cut = draft_plan(build_config, target, rejected, head_only)
+    if reason := poor_fit(plan, cut):
+        raise DoesNotFitDla(f"{build_config.path} does not fit the DLA: {reason}")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / DEVICE_GRAPH_FILE).write_bytes(cut.device.to_model().SerializeToString())
+    if cut.tail:
+        Runner(cut.tail)  # an operator that ONNX Runtime lacks is better found before a long build than after it
+        (folder / TAIL_GRAPH_FILE).write_bytes(cut.tail.to_model().SerializeToString())
+    else:
+        (folder / TAIL_GRAPH_FILE).unlink(missing_ok=True)
+    plan.save(folder)
+    return plan
+
+
+def draft_plan(
+    build_config: BuildConfig, target: DeviceKind, rejected: Mapping[str, str] = _NONE, head_only: bool = False
+) -> tuple[Plan, Cut]:
+    """The plan and its graphs in memory, however little of the model is on the device."""
+    precision = "fp32" if target == "cpu" else build_config.precision
+    if target == "dla" and precision == "fp32":
+        raise ModelError('The DLA has no FP32. Set precision to "fp16" or "int8", or use another device.')
+    network, lifted = load_network(build_config)
+    lower_opset(network)
+    interpretation = read_task(network, build_config)
+    cut, notes = Cut(network), []
+    if target == "dla":
+        notes = rewrite_for_dla(network)
+        cut, interpretation = _cut(network, interpretation, rejected)
+    device = cut.device
+    if (stuck := lower_opset(device)) and target != "cpu":
+        notes.append(
+            f"The graph stays at opset {device.opsets['']}, since {', '.join(stuck)} cannot be written in opset "
+            f"{TENSORRT_OPSET}. TensorRT 8.5 may not read it."
+        )
+    device_macs, total_macs = total_multiply_adds(device), total_multiply_adds(network)
+    int8 = Quantisation()
+    if precision == "int8" and (target != "dla" or _enough(device_macs, total_macs)):
+        int8 = quantise(network, device, interpretation, build_config, lifted, target, head_only)
+    warnings = [_SLOW_FP16] if target == "dla" and precision == "fp16" else [_HEAD_ONLY] * head_only
+    if target == "dla":
+        inputs = tuple(layouts.dla_input(device, name, int8.scales.get(name)) for name in device.inputs)
+        outputs = tuple(layouts.dla_output(device, name) for name in device.outputs)
+    else:
+        inputs = tuple(layouts.linear(device, name) for name in device.inputs)
+        outputs = tuple(layouts.linear(device, name) for name in device.outputs)
+    value_bytes = {"fp32": 4, "fp16": 2, "int8": 1}[precision]
+    plan = Plan(
+        target=target,
+        precision=precision,
+        task=interpretation.task,
+        decoding=interpretation.decoding,
+        image=interpretation.image,
+        model_inputs=tuple(layouts.linear(network, name) for name in network.inputs),
+        inputs=inputs,
+        outputs=outputs,
+        tail_inputs=tuple(cut.tail.inputs) if cut.tail else (),
+        results=tuple(layouts.linear(network, name) for name in cut.tail.outputs) if cut.tail else outputs,
+        head=interpretation.head,
+        class_count=interpretation.class_count,
+        labels=interpretation.labels,
+        scales=int8.scales,
+        fp16_nodes=int8.fp16_nodes,
+        moved=cut.moved,
+        rewrites=(*notes, *int8.notes),
+        warnings=tuple(warnings),
+        device_macs=device_macs,
+        total_macs=total_macs,
+        traffic_bytes=traffic_bytes(device, lambda node: 2 if node.name in int8.fp16_nodes else value_bytes),
+    )
+    return plan, cut
+
+
+def poor_fit(plan: Plan, cut: Cut) -> str | None:
+    """Why the DLA is refused, with the remedy, or None."""
+    if plan.target != "dla" or _enough(plan.device_macs, plan.total_macs):
+        return None
+    cause = "it has no convolution for the DLA to run"
+    if plan.total_macs:
+        first = next(moved for moved in cut.moved if moved.reason != NOT_WORTH_CROSSING)
+        share = plan.device_macs / plan.total_macs
+        cause = f"{share:.0%} of its multiply-adds would run there. It stops at {first.name}: {first.reason}"
+    advice = 'Set its devices to "gpu" or "cpu"'
+    if any("Quant" in moved.op or moved.op.startswith("QLinear") for moved in cut.moved):
+        advice += ', or give the unquantised export with precision = "int8"'
+    return f"{cause}. {advice}."
+
+
+def _enough(device_macs: int, total_macs: int) -> bool:
+    return device_macs > 0 and device_macs >= LEAST_DLA_SHARE * total_macs
+
+
+def _cut(network: Network, interpretation: Interpretation, rejected: Mapping[str, str]) -> tuple[Cut, Interpretation]:
+    if interpretation.task == "classify" and drop_final_softmax(network):
+        interpretation = replace(interpretation, decoding="logits")
+    if unknown := sorted(set(rejected) - {node.name for node in network.nodes}):
+        raise BuildError(
+            f"TensorRT rejects {', '.join(unknown)}, which the graph has no node for, so there is no place to cut. "
+            "Run this model on the GPU."
+        )
+    cut = cut_for_dla(network, rejected)
+    if cut.tail and interpretation.head:
+        # The fast decoding reads the device's own buffers, and here some of the head is computed on the CPU.
+        append_decoding(network, interpretation.head.levels)
+        return cut_for_dla(network, rejected), replace(interpretation, decoding="yolo_rows", head=None)
+    return cut, interpretation

@@ -1,0 +1,64 @@
+"""What goes into a model's pipeline and what comes out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from engines.core.tensors import Array
+
+PixelFormat = Literal["rgb", "bgr", "nv12"]
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    data: bytes
+
+
+@dataclass(frozen=True)
+class RawFrame:
+    data: bytes
+    width: int
+    height: int
+    pixel_format: PixelFormat
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The inputs or the outputs of a model whose task is "raw"."""
+
+    arrays: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Options:
+    conf: float = 0.25
+    iou: float = 0.45
+    max_det: int = 300
+    classes: tuple[int, ...] | None = None
+    top_k: int = 5
+    multi_label: bool = False  # every class above `conf` for a box, as mAP is scored, and not only the best
+    max_candidates: int = 30_000  # the best of them enter NMS
+
+
+@dataclass(frozen=True)
+class Detections:
+    """Best first, in pixels of the upright image."""
+
+    width: int
+    height: int
+    boxes: Array  # N x 4 float32: x1, y1, x2, y2
+    scores: Array
+    class_ids: Array
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Best first."""
+
+    width: int
+    height: int
+    scores: Array
+    class_ids: Array
+
+
+Payload = EncodedImage | RawFrame | Tensors
+Result = Detections | Classes | Tensors

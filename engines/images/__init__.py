@@ -1,0 +1,1 @@
+"""From an image file or a raw frame to a model's input."""

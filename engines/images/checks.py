@@ -1,0 +1,50 @@
+"""Whether a payload suits a model. Loads no decoder, so that the front can refuse before admission."""
+
+from engines.core.errors import InputError
+from engines.core.payloads import Payload, RawFrame, Tensors
+from engines.core.plan import Plan, TensorSpec
+
+
+def check_payload(payload: Payload, plan: Plan) -> None:
+    """Raises InputError. An encoded image's own bytes are left to `read_header` and the decoder."""
+    if isinstance(payload, Tensors):
+        if plan.image is not None:
+            raise InputError("This model takes an image, not tensors. Send an image file or a raw frame.", "bad_tensor")
+        _check_tensors(payload, plan.model_inputs)
+    elif plan.image is None:
+        raise InputError(f"This model takes tensors, not an image. Send {_describe(plan.model_inputs)}.", "bad_tensor")
+    elif isinstance(payload, RawFrame):
+        _check_frame(payload)
+
+
+def _check_frame(frame: RawFrame) -> None:
+    size = f"{frame.width}x{frame.height}"
+    if frame.width < 1 or frame.height < 1:
+        raise InputError(f"A frame cannot be {size}. Give its width and height in pixels.", "bad_frame")
+    nv12 = frame.pixel_format == "nv12"
+    if nv12 and (frame.width % 2 or frame.height % 2):
+        raise InputError(f"An NV12 frame has even sides, not {size}. Check its width and height.", "bad_frame")
+    expected = frame.width * frame.height * 3 // (2 if nv12 else 1)
+    if len(frame.data) != expected:
+        raise InputError(
+            f"A {size} {frame.pixel_format.upper()} frame has {expected} bytes, but {len(frame.data)} came. "
+            "Check its size and pixel format, and send its rows without padding.",
+            "bad_frame",
+        )
+
+
+def _check_tensors(tensors: Tensors, specs: tuple[TensorSpec, ...]) -> None:
+    if tensors.arrays.keys() != {spec.name for spec in specs}:
+        given = ", ".join(map(repr, tensors.arrays)) or "no input"
+        raise InputError(f"The request has {given}. Send {_describe(specs)}.", "bad_tensor")
+    for spec in specs:
+        array = tensors.arrays[spec.name]
+        if array.shape != spec.shape or array.dtype != spec.dtype:
+            raise InputError(
+                f"The input {spec.name!r} is {array.dtype} {list(array.shape)}. Send {_describe((spec,))}.",
+                "bad_tensor",
+            )
+
+
+def _describe(specs: tuple[TensorSpec, ...]) -> str:
+    return " and ".join(f"{spec.name!r} as {spec.dtype} {list(spec.shape)}" for spec in specs)

@@ -1,0 +1,159 @@
+"""Image files and raw frames to upright 8-bit pixels. docs/images.md states the rules."""
+
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+
+from engines.core.errors import InputError
+from engines.core.tensors import Array
+from engines.images.header import JPEG_MARKER, ImageHeader, JpegHeader, damaged, exif_orientation, read_header
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# The lane's threads each take a frame, so OpenCV's own pool would only compete with them.
+cv2.setNumThreads(0)
+# Pillow warns of odd metadata in files that it reads well.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+# Decoders spend memory on each row and column, which a limit on pixels alone would not bound.
+MAX_SIDE = 1_000_000
+
+# Each scan is a pass over the whole image. Encoders write about ten, with a table or two between them.
+MAX_JPEG_SCAN_SEGMENTS = 256
+JPEG_START, JPEG_END, JPEG_SCAN_START = b"\xff\xd8", b"\xff\xd9", b"\xff\xda"
+JPEG_LOOKAHEAD = bytes(8)  # libjpeg reads this far past the last pixel
+JPEG_SCALES = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    1: cv2.IMREAD_COLOR,
+}
+UPRIGHT: dict[int, Callable[[Array], Array]] = {
+    1: lambda pixels: pixels,
+    2: lambda pixels: cv2.flip(pixels, 1),
+    3: lambda pixels: cv2.flip(pixels, -1),
+    4: lambda pixels: cv2.flip(pixels, 0),
+    5: cv2.transpose,
+    6: lambda pixels: cv2.rotate(pixels, cv2.ROTATE_90_CLOCKWISE),
+    7: lambda pixels: cv2.flip(cv2.transpose(pixels), -1),
+    8: lambda pixels: cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE),
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An upright image. After a reduced decode it has fewer pixels than its width and height say."""
+
+    pixels: Array  # rows x columns x 3, uint8
+    width: int
+    height: int
+    bgr: bool  # as the decoder left them: the order is put right later, on fewer pixels
+
+
+def decode_image(data: bytes, needed_scale: Callable[[int, int], float] | None = None) -> Picture:
+    """`needed_scale` of the upright width and height allows a JPEG to be decoded that much smaller."""
+    header = read_header(data)
+    if max(header.width, header.height) > MAX_SIDE:
+        raise InputError(
+            f"The image is {header.width}x{header.height}, and no side may pass {MAX_SIDE} pixels. Send a smaller one.",
+            "image_too_large",
+        )
+    if not isinstance(header, JpegHeader):
+        return _decode_with_pillow(data, header)
+    if header.components not in (1, 3):
+        _jpeg_pixels(data, header, JPEG_SCALES[8])  # Pillow converts CMYK more exactly, but overlooks missing rows
+        return _decode_with_pillow(data, header)
+    width, height = (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
+    scale = needed_scale(width, height) if needed_scale else 1
+    flags = next((flag for divisor, flag in JPEG_SCALES.items() if divisor * scale <= 1), cv2.IMREAD_COLOR)
+    return Picture(UPRIGHT[header.orientation](_jpeg_pixels(data, header, flags)), width, height, bgr=True)
+
+
+def _jpeg_pixels(data: bytes, header: JpegHeader, flags: int) -> Array:
+    """A lone scan is decoded without its end marker.
+
+    Given the marker, libjpeg would paint missing rows grey instead of failing, and warn of a webcam's padding.
+    """
+    end = data.rfind(JPEG_END, header.scan_start)
+    if end < 0:
+        raise damaged("jpeg", "it is truncated")
+    if header.single_scan:
+        pixels = _imdecode(data, header, end, JPEG_LOOKAHEAD, flags)
+        # An earlier marker, such as the start of a camera's next frame, has the same effect. Looking for one takes
+        # time, so it waits for a grey corner.
+        if pixels is not None and (header.components == 4 or pixels[-1, -1].tolist() == [128] * 3):
+            marker = JPEG_MARKER.search(data, header.scan_start)
+            if marker and marker.start() < end:
+                pixels = _imdecode(data, header, marker.start(), JPEG_LOOKAHEAD, flags)
+    else:
+        pixels = _imdecode(data, header, end, JPEG_END, flags) if _has_all_scans(data, header) else None
+    if pixels is None:
+        raise damaged("jpeg", "it is truncated or corrupt")
+    return pixels
+
+
+def _has_all_scans(data: bytes, header: JpegHeader) -> bool:
+    """Whether the scans, up to the end marker, bring every coefficient of every component to its last bit."""
+    complete: set[tuple[int, int]] = set()
+    offset = header.segments[-1].start
+    for _ in range(MAX_JPEG_SCAN_SEGMENTS):
+        marker = JPEG_MARKER.search(data, offset)
+        if marker is None or marker[0] == JPEG_START:
+            break
+        if marker[0] == JPEG_END:
+            return len(complete) >= 64 * header.components
+        start = marker.end()
+        offset = start + int.from_bytes(data[start : start + 2], "big")
+        if marker[0] == JPEG_SCAN_START and 5 <= len(scan := data[start + 3 : offset]) <= 11:
+            first, last, bits = scan[-3:]
+            if bits & 15 == 0:
+                complete.update((component, index) for component in scan[:-3:2] for index in range(first, last + 1))
+    return False
+
+
+def _imdecode(data: bytes, header: JpegHeader, end: int, ending: bytes, flags: int) -> Array | None:
+    view = memoryview(data)
+    stream = b"".join([*(view[segment] for segment in header.segments), view[header.scan_start : end], ending])
+    try:
+        return cv2.imdecode(np.frombuffer(stream, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
+    except cv2.error:
+        return None
+
+
+def _decode_with_pillow(data: bytes, header: ImageHeader) -> Picture:
+    from PIL import Image  # here, since a lane fed by cameras never needs it
+
+    try:
+        with Image.open(io.BytesIO(data), formats=[header.format.upper()]) as image:
+            if image.width * image.height > header.width * header.height:
+                raise damaged(header.format, "its header gives two sizes")
+            image.load()  # this turns a TIFF upright by itself
+            pixels = _rgb_pixels(image)
+            exif = b"" if header.format == "tiff" else image.info.get("exif", b"")
+    except InputError:
+        raise
+    except (Image.DecompressionBombError, MemoryError) as error:
+        raise InputError(
+            f"The image is {header.width}x{header.height}, too large to decode. Send a smaller one.", "image_too_large"
+        ) from error
+    except Exception as error:  # Pillow's plugins raise many kinds
+        raise damaged(header.format, "it is truncated or corrupt") from error
+    pixels = UPRIGHT[exif_orientation(exif if isinstance(exif, bytes) else b"")](pixels)
+    return Picture(pixels, pixels.shape[1], pixels.shape[0], bgr=False)
+
+
+def _rgb_pixels(image: "Image") -> Array:
+    if image.mode in ("I", "F"):
+        raise InputError(
+            "Signed, 32-bit and floating-point pixels have no known range. Save the image with 8 or 16 bits.",
+            "unsupported_image",
+        )
+    if image.mode.startswith("I;16"):  # Pillow's own conversion would clip at 255
+        return np.asarray(cv2.cvtColor((np.asarray(image) >> 8).astype(np.uint8), cv2.COLOR_GRAY2RGB))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

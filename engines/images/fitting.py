@@ -1,0 +1,111 @@
+"""Pictures brought to a model's size."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import cv2
+import numpy as np
+
+from engines.core.payloads import EncodedImage, RawFrame
+from engines.core.plan import ImageInput
+from engines.core.tensors import Array
+from engines.images.decoding import Picture, decode_image
+from engines.images.memory import scratch
+
+CV_INTERPOLATIONS = {"nearest": cv2.INTER_NEAREST_EXACT, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+
+
+@dataclass(frozen=True)
+class FittedImage:
+    """The part of a model's input that the picture covers. The border of a letterbox is not stored."""
+
+    pixels: Array  # rows x columns x 3, or rows x columns for a grey model
+    bgr: bool
+    top: int
+    left: int
+    source_width: int
+    source_height: int
+
+
+def fit_payload(payload: EncodedImage | RawFrame, image: ImageInput, *, reduced_decode: bool = False) -> FittedImage:
+    if isinstance(payload, EncodedImage):
+        return _fit(decode_image(payload.data, partial(fit_scale, image) if reduced_decode else None), image)
+    width, height = payload.width, payload.height
+    stored = np.frombuffer(payload.data, np.uint8)
+    if payload.pixel_format != "nv12":
+        return _fit(Picture(stored.reshape(height, width, 3), width, height, payload.pixel_format == "bgr"), image)
+    planes = stored.reshape(-1, width)
+    if fit_scale(image, width, height) >= 1:  # the fitted image may be these very pixels, so they cannot be borrowed
+        return _fit(Picture(cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_NV12), width, height, bgr=False), image)
+    with scratch((height, width, 3)) as rgb:
+        cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_NV12, dst=rgb)
+        return _fit(Picture(rgb, width, height, bgr=False), image)
+
+
+def fit_scale(image: ImageInput, width: int, height: int) -> float:
+    """Pixels of the model's input for each pixel of a picture of this size."""
+    if image.fit == "letterbox":
+        return min(image.width / width, image.height / height)
+    return max((image.resize or 0) / min(width, height), image.width / width, image.height / height)
+
+
+def letterbox_of(fitted: FittedImage, image: ImageInput) -> tuple[float, float, float]:
+    """The scale, and the border in x and y, which is not rounded to whole pixels, as in YOLOv5 v7.0."""
+    width, height = fitted.source_width, fitted.source_height
+    scale = fit_scale(image, width, height)
+    return scale, (image.width - width * scale) / 2, (image.height - height * scale) / 2
+
+
+def boxes_in_source(boxes: Array, fitted: FittedImage, image: ImageInput) -> Array:
+    """Undoes the letterbox for N x 4 corners."""
+    scale, *border = letterbox_of(fitted, image)
+    sides = (fitted.source_width, fitted.source_height)
+    corners: Array = np.minimum(np.maximum((boxes - np.array(border * 2)) / scale, 0), sides * 2)
+    return corners.astype(np.float32)
+
+
+def _fit(picture: Picture, image: ImageInput) -> FittedImage:
+    pixels = _scale_inside(picture, image) if image.fit == "letterbox" else _crop_centre(picture, image)
+    if image.channels == 1:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY if picture.bgr else cv2.COLOR_RGB2GRAY)
+    top, left = (image.height - pixels.shape[0]) // 2, (image.width - pixels.shape[1]) // 2
+    return FittedImage(pixels, picture.bgr, top, left, picture.width, picture.height)
+
+
+def _scale_inside(picture: Picture, image: ImageInput) -> Array:
+    scale = fit_scale(image, picture.width, picture.height)
+    width, height = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
+    if scale == 1:
+        return picture.pixels
+    return cv2.resize(picture.pixels, (width, height), interpolation=CV_INTERPOLATIONS[image.interpolation])
+
+
+def _crop_centre(picture: Picture, image: ImageInput) -> Array:
+    """With Pillow's antialiasing and torchvision's rounding, which classifiers are trained on."""
+    from PIL import Image
+
+    scale = fit_scale(image, picture.width, picture.height)
+    rows, columns = picture.pixels.shape[:2]
+    left, right = _centre_span(picture.width * scale, image.width, columns)
+    top, bottom = _centre_span(picture.height * scale, image.height, rows)
+    # Only the centre and the filter's reach around it are handed over.
+    reach = int(2 * max((right - left) / image.width, 1)) + 2
+    x, y = max(int(left) - reach, 0), max(int(top) - reach, 0)
+    centre = picture.pixels[y : int(bottom) + reach, x : int(right) + reach]
+    with scratch((*centre.shape[:2], 4)) as padded:
+        cv2.cvtColor(centre, cv2.COLOR_RGB2RGBA, dst=padded)
+        # Pillow reads four bytes a pixel in place.
+        source = Image.frombuffer("RGBX", centre.shape[1::-1], padded, "raw", "RGBX", 0, 1)
+        resized = source.resize(
+            (image.width, image.height),
+            Image.Resampling[image.interpolation.upper()],
+            box=(left - x, top - y, right - x, bottom - y),
+            reducing_gap=3.0,
+        )
+    return cv2.cvtColor(np.asarray(resized), cv2.COLOR_RGBA2RGB)
+
+
+def _centre_span(scaled_side: float, crop: int, stored_side: int) -> tuple[float, float]:
+    side = max(int(scaled_side + 1e-6), crop)
+    start = round((side - crop) / 2)
+    return start * stored_side / side, (start + crop) * stored_side / side

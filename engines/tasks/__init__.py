@@ -1,0 +1,1 @@
+"""A module for each task: how it is recognised, post-processed and described."""

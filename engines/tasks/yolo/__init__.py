@@ -1,0 +1,1 @@
+"""YOLO's heads, and the way from their outputs to boxes."""

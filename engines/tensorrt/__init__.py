@@ -1,0 +1,1 @@
+"""What the DLA and the GPU share of TensorRT."""

@@ -1,1 +1,0 @@
-"""Images in, boxes and classes out."""

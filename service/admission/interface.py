@@ -1,0 +1,154 @@
+"""What the scheduler is told and what it answers. Times are seconds on the injected clock."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+Policy = Literal["contention", "deadline", "turns", "fifo"]
+POLICIES: tuple[Policy, ...] = get_args(Policy)
+
+_LEAST_DEFAULT_DEADLINE_S = 1.0
+_DEFAULT_DEADLINE_IN_SOLO_RUNS = 10
+
+
+def deadline_of(deadline_ms: float | None, solo_s: float) -> float:
+    """A model's deadline: the one that the user gave, else the default."""
+    if deadline_ms is not None:
+        return deadline_ms / 1000
+    return max(_LEAST_DEFAULT_DEADLINE_S, _DEFAULT_DEADLINE_IN_SOLO_RUNS * solo_s)
+
+
+class Replica(NamedTuple):
+    """A model on one lane."""
+
+    model: str
+    device: str
+
+
+@dataclass(frozen=True)
+class ScheduledModel:
+    name: str
+    devices: tuple[str, ...]
+    deadline_s: float
+    priority: int = 2
+    max_slowdown: float | None = None
+    min_rate: float | None = None  # requests a second
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    policy: Policy = "contention"
+    max_queue: int = 64  # admitted and unfinished jobs a lane
+    budget_gbps: float | None = None
+    prepare_workers: int | None = None  # jobs that a lane prepares at once; None is no limit
+    grant_ahead: bool = False  # the lanes can take a grant before the job is prepared and the device is free
+
+
+@dataclass(frozen=True)
+class SoloCost:
+    """A replica with nothing else running."""
+
+    run_s: float
+    demand_gbps: float  # while on the device
+    prepare_s: float = 0.0  # for an image of `megapixels`
+    megapixels: float = 0.3
+    finish_s: float = 0.0  # from the device's last byte to the reply
+    host_bytes: float = 0.0  # DRAM traffic of preparing and finishing one request
+
+
+@dataclass(frozen=True)
+class LoadPoint:
+    """A replica's measured slowdown beside a known outside demand."""
+
+    replica: Replica
+    outside_gbps: float
+    slowdown: float
+
+
+@dataclass(frozen=True)
+class CostEstimates:
+    """What is known at the start: from a profile, else from warm-up and the graph."""
+
+    solo: Mapping[Replica, SoloCost]
+    peak_gbps: float  # sustainable
+    slowdowns: Mapping[tuple[Replica, frozenset[Replica]], float] = field(default_factory=dict)  # victim, co-runners
+    points: tuple[LoadPoint, ...] = ()
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    id: int
+    model: str
+    arrived: float
+    deadline: float  # absolute
+    priority: int
+    megapixels: float | None = None
+
+
+@dataclass(frozen=True)
+class Admission:
+    device: str
+    expected_finish: float
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: Literal["queue", "deadline", "bandwidth", "unavailable"]  # the last: every lane of the model is down
+    message: str  # with the figures and the remedy
+    retry_after_s: float
+
+
+class Decisions(NamedTuple):
+    grants: list[int]  # a lane runs its granted jobs in the order of the grants, passing over unprepared ones
+    drops: list[int]  # can no longer make their deadline; the scheduler has forgotten them
+    wake_at: float | None  # when to call `decide` again if nothing happens before
+
+
+SlowdownSource = Literal["measured", "curve", "prior"]
+
+
+@dataclass(frozen=True)
+class MixState:
+    """A replica's slowdown beside one set of co-runners."""
+
+    beside: tuple[Replica, ...]
+    believed: float  # before live timings
+    predicted: float  # after them
+    observed: float | None  # None until they have run together
+    source: SlowdownSource
+    excluded: bool  # they take turns, by the policy, `max_slowdown` or `budget_gbps`
+
+
+@dataclass(frozen=True)
+class ReplicaState:
+    model: str
+    device: str
+    solo_s: float  # with the correction
+    demand_gbps: float
+    correction: float  # live solo time over the believed one
+    spread: float  # relative deviation of its run times
+    predicted_slowdown: float  # of its recent runs, each beside whatever ran then; 1 before the first
+    observed_slowdown: float | None  # of the same runs
+    source: SlowdownSource  # the weakest among its pairs
+    mixes: tuple[MixState, ...]
+
+
+@dataclass(frozen=True)
+class LaneQueueState:
+    device: str
+    up: bool
+    queue_depth: int  # admitted and unfinished
+    held: bool  # the device is free and a job is ready, but it would harm others
+    holds: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    policy: Policy
+    replicas: tuple[ReplicaState, ...]
+    lanes: tuple[LaneQueueState, ...]
+    peak_gbps: float
+    budget_gbps: float | None
+    own_gbps: float  # the mean of about the last second, from the demands of the jobs that ran
+    outside_gbps: float | None  # None without a reading of the memory controller
+    holds: int  # jobs held back so far

@@ -1,0 +1,104 @@
+"""The state that admission and dispatch share."""
+
+import math
+from collections.abc import Sequence
+
+from service.admission.contention import ContentionModel
+from service.admission.costs import ReplicaCost
+from service.admission.forecast import play, play_alone
+from service.admission.interface import CostEstimates, ScheduledModel, SchedulerSettings
+from service.admission.queues import Job, LaneQueue
+from service.admission.rates import RequestStream
+from service.admission.tracker import EXPIRY_S
+
+EXPECTED = -1  # the id of a job that has not arrived
+
+
+class SchedulerState:
+    """The lanes with their jobs, and the streams of requests that feed them."""
+
+    def __init__(
+        self, models: Sequence[ScheduledModel], estimates: CostEstimates, settings: SchedulerSettings, now: float
+    ) -> None:
+        self.settings = settings
+        self.contention = ContentionModel(models, estimates, settings, now)
+        self.lanes = {
+            device: LaneQueue(device, settings.prepare_workers) for model in models for device in model.devices
+        }
+        self.costs = {model.name: [cost for cost in self.contention.costs if cost.model is model] for model in models}
+        self.streams: dict[tuple[str, int], RequestStream] = {}
+        self.configured = [
+            RequestStream(model.name, model.priority, self.costs[model.name], model.deadline_s) for model in models
+        ]
+        self.mask = 0  # of the running replicas
+        self._advanced_to = -math.inf
+
+    def lane_of(self, cost: ReplicaCost) -> LaneQueue:
+        return self.lanes[cost.replica.device]
+
+    def stream(self, model: str, priority: int, allowed_s: float) -> RequestStream:
+        key = model, priority
+        return self.streams.get(key) or self.streams.setdefault(key, RequestStream(*key, self.costs[model], allowed_s))
+
+    def expected_job(self, stream: RequestStream, at: float) -> Job | None:
+        """The stream's next request, on the replica where it would wait least."""
+        costs = [cost for cost in stream.costs if self.lane_of(cost).up]
+        if not costs:
+            return None
+        cost = costs[0] if len(costs) == 1 else min(costs, key=lambda c: (self.lane_of(c).depth + 1) * c.typical_s)
+        return Job(EXPECTED, cost, self.lane_of(cost), stream.priority, at, at + stream.allowed_s, stream.megapixels)
+
+    def play(self, now: float, queues: list[list[Job]], first: Job | None = None) -> None:
+        """Sets the jobs' `start` and `end`, and leaves the lists as they are."""
+        if len(queues) == 1:
+            play_alone(now, queues[0][:])
+            return
+        excluded = self.contention.excluded if self.contention.may_exclude else None
+        play(now, [queue[:] for queue in queues], excluded, first)
+
+    def advance(self, to: float) -> None:
+        """Credits the running jobs with their progress."""
+        if to > self._advanced_to:
+            if self.mask:
+                for lane in self.lanes.values():
+                    if lane.running is not None:
+                        _credit(lane.running, self.mask, to - self._advanced_to)
+            self._advanced_to = to
+
+    def start(self, job: Job, at: float) -> None:
+        self.advance(at)
+        job.lane.discard(job, at)
+        self._switch(self.mask | job.cost.bit, at)
+        job.lane.running, job.granted = job, True
+        _credit(job, self.mask, self._advanced_to - at)
+
+    def discard(self, job: Job, at: float) -> None:
+        was_running = job is job.lane.running
+        if was_running:
+            self.advance(at)
+            _credit(job, self.mask, -min(self._advanced_to - at, job.exposure.get(self.mask, 0.0)))
+        job.lane.discard(job, at)
+        if was_running:
+            self._switch(self.mask & ~job.cost.bit, at)
+
+    def expire(self, now: float) -> None:
+        self.contention.expire(now)
+        self.streams = {key: stream for key, stream in self.streams.items() if stream.recent(now)}
+        for lane in self.lanes.values():
+            lane.transit.expire(now)
+            lane.queue_delay = {key: lost for key, lost in lane.queue_delay.items() if now - lost.at < EXPIRY_S}
+
+    def _switch(self, mask: int, at: float) -> None:
+        """News from a lane is a little old, so what the others were credited with since `at` is put right."""
+        if at < self._advanced_to:
+            for lane in self.lanes.values():
+                if lane.running is not None:
+                    seconds = min(self._advanced_to - at, lane.running.exposure.get(self.mask, 0.0))
+                    _credit(lane.running, self.mask, -seconds)
+                    _credit(lane.running, mask, seconds)
+        self.mask = mask
+
+
+def _credit(job: Job, mask: int, seconds: float) -> None:
+    job.exposure[mask] = job.exposure.get(mask, 0.0) + seconds
+    job.done += seconds / job.cost.slowdown[mask]

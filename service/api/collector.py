@@ -1,0 +1,191 @@
+"""The server's Prometheus metrics. Only times are counted here; all else is read from its owner at each scrape."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import version
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from service.admission.interface import Snapshot
+from service.lanes.lane import LaneState
+from service.models.profiles import ProfileState
+from service.runtime.counts import RequestCounts
+from service.runtime.records import Outcome, RequestRecord
+from service.runtime.runtime import Runtime
+from service.telemetry.hardware import describe_hardware
+
+REFUSAL_REASONS = ("deadline", "bandwidth", "queue", "memory")
+
+_STAGES = ("queue", "preprocess", "infer", "postprocess")
+_STAGE_BOUNDS_S = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0, 5.0)
+_REQUEST_BOUNDS_S = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.033, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+_GIGA = 1e9
+
+Values = Mapping[tuple[str, ...], float | None]  # by the labels' values
+
+
+class _Histogram:
+    """prometheus-client's own takes a lock and walks its buckets, five times a request on the event loop."""
+
+    def __init__(self, bounds: Iterable[float]) -> None:
+        self._bounds = sorted(set(bounds))
+        self._counts = [0] * (len(self._bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += 1
+        self._sum += seconds
+
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
+        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
+        family.add_metric(labels, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum)
+
+
+class Metrics(Collector):
+    """Not thread-safe: collect on the event loop."""
+
+    def __init__(self, runtime: Runtime, request_counts: RequestCounts) -> None:
+        self._runtime = runtime
+        self._request_counts = request_counts
+        self._version = version("abreast")
+        names = runtime.config.models
+        self._totals = {name: _Histogram(_REQUEST_BOUNDS_S) for name in names}
+        self._stages = {name: [_Histogram(_STAGE_BOUNDS_S) for _ in _STAGES] for name in names}
+        self._busy_s: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._held_s: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def count(self, record: RequestRecord) -> None:
+        if record.run_s is None or record.device is None:
+            return
+        replica = (record.model, record.device)
+        self._busy_s[replica] += record.run_s
+        self._held_s[replica] += record.held_s
+        if record.prepare_s is None or record.finish_s is None:
+            return
+        total_s = record.ended - record.arrived
+        queue, preprocess, infer, postprocess = self._stages[record.model]
+        queue.observe(max(0.0, total_s - record.prepare_s - record.run_s - record.finish_s))
+        preprocess.observe(record.prepare_s)
+        infer.observe(record.run_s)
+        postprocess.observe(record.finish_s)
+        self._totals[record.model].observe(total_s)
+
+    def collect(self) -> Iterator[Metric]:
+        runtime = self._runtime
+        about = (self._version, runtime.config.admission.policy, runtime.board.name)
+        yield _gauge("info", "The version, the policy and the board.", "version policy board", {about: 1})
+        yield _gauge("started", "0 while the models are built and loaded.", "", {(): runtime.started})
+        yield from self._requests()
+        if runtime.started:
+            snapshot = runtime.scheduler.snapshot()
+            yield from self._models()
+            yield from self._lanes(snapshot)
+            yield from self._replicas(snapshot)
+            yield from self._bandwidth(snapshot)
+
+    def _requests(self) -> Iterator[Metric]:
+        """Every series exists from the start, since `rate` does not see a first step from nothing."""
+        request_counts = self._request_counts
+        outcomes: Values = {
+            (name, outcome): counts[outcome]
+            for name, counts in request_counts.outcomes.items()
+            for outcome in get_args(Outcome)
+        }
+        yield _counter("requests", "Requests by how they ended.", "model outcome", outcomes)
+        refusals: Values = {
+            (name, reason): counts[reason]
+            for name, counts in request_counts.refusals.items()
+            for reason in REFUSAL_REASONS
+        }
+        yield _counter("refusals", "Requests answered with 429, by reason.", "model reason", refusals)
+        totals = HistogramMetricFamily(
+            "abreast_request_seconds", "From the body's arrival to the answer.", labels=["model"]
+        )
+        stages = HistogramMetricFamily(
+            "abreast_stage_seconds", "The stages of answered requests.", labels=["model", "stage"]
+        )
+        for name, total in self._totals.items():
+            total.add_to(totals, name)
+            for stage, histogram in zip(_STAGES, self._stages[name], strict=True):
+                histogram.add_to(stages, name, stage)
+        yield totals
+        yield stages
+
+    def _models(self) -> Iterator[Metric]:
+        runtime = self._runtime
+        models = runtime.models.values()
+        for name, meaning, value in (
+            ("model_ready", "1 while one of its lanes is ready.", runtime.is_ready),
+            ("model_deadline_seconds", "Of requests that name none.", lambda model: model.deadline_s),
+            ("model_priority", "1 is the highest.", lambda model: model.config.priority),
+            ("model_fallback", "1 if it is not where it asked to be.", lambda model: bool(model.placements[0].notes)),
+        ):
+            yield _gauge(name, meaning, "model", {(model.name,): value(model) for model in models})
+        states: Values = {(state,): state == runtime.profile.state for state in get_args(ProfileState)}
+        yield _gauge("profile_state", "1 for the state of the contention profile.", "state", states)
+
+    def _lanes(self, snapshot: Snapshot) -> Iterator[Metric]:
+        lanes = self._runtime.lanes.values()
+        hardware = {lane.device: describe_hardware(lane.spec.device, self._runtime.board) for lane in lanes}
+        about: Values = {(device, name, str(stand_in).lower()): 1 for device, (name, stand_in) in hardware.items()}
+        yield _gauge("lane_info", "What really runs the lane.", "device hardware stand_in", about)
+        states: Values = {(lane.device, state): lane.state == state for lane in lanes for state in get_args(LaneState)}
+        yield _gauge("lane_state", "1 for the state that the lane is in.", "device state", states)
+        restarts: Values = {(lane.device,): lane.restarts for lane in lanes}
+        yield _counter("lane_restarts", "Times that its process was started again.", "device", restarts)
+        depths: Values = {(lane.device,): lane.queue_depth for lane in snapshot.lanes}
+        yield _gauge("lane_queue_depth", "Admitted and unfinished requests.", "device", depths)
+        holds: Values = {(lane.device,): lane.holds for lane in snapshot.lanes}
+        yield _counter("lane_holds", "Ready jobs held back for another lane's sake.", "device", holds)
+
+    def _replicas(self, snapshot: Snapshot) -> Iterator[Metric]:
+        replicas = {(each.model, each.device): each for each in snapshot.replicas}
+        for name, meaning, seconds in (
+            ("lane_busy_seconds", "Time on the device.", self._busy_s),
+            ("lane_held_seconds", "Time for which ready jobs were held back from a free device.", self._held_s),
+        ):
+            yield _counter(name, meaning, "model device", {key: seconds[key] for key in replicas})
+        for name, meaning, field in (
+            ("solo_run_seconds", "Time on the device with nothing else running.", "solo_s"),
+            ("slowdown_predicted_ratio", "Of recent runs, over the solo time.", "predicted_slowdown"),
+            ("slowdown_observed_ratio", "Of the same runs.", "observed_slowdown"),
+        ):
+            yield _gauge(name, meaning, "model device", {key: getattr(each, field) for key, each in replicas.items()})
+        demands: Values = {key: _GIGA * each.demand_gbps for key, each in replicas.items()}
+        yield _gauge("demand_bytes_per_second", "Estimated DRAM traffic while it runs.", "model device", demands)
+
+    def _bandwidth(self, snapshot: Snapshot) -> Iterator[Metric]:
+        for name, meaning, gbps in (
+            ("measured", "The memory controller's reading.", self._runtime.bandwidth.gbps),
+            ("own", "Estimated, from the jobs of about the last second.", snapshot.own_gbps),
+            ("outside", "Measured traffic that the server cannot explain.", snapshot.outside_gbps),
+            ("budget", "admission.budget_gbps.", snapshot.budget_gbps),
+        ):
+            yield _gauge(f"bandwidth_{name}_bytes_per_second", meaning, "", {(): gbps and _GIGA * gbps})
+        peak: Values = {(self._runtime.peak_source,): _GIGA * snapshot.peak_gbps}
+        yield _gauge("bandwidth_peak_bytes_per_second", "What the memory can sustain.", "source", peak)
+
+
+def _gauge(name: str, meaning: str, labels: str, values: Values) -> Metric:
+    return _filled(GaugeMetricFamily(f"abreast_{name}", meaning, labels=labels.split()), values)
+
+
+def _counter(name: str, meaning: str, labels: str, values: Values) -> Metric:
+    return _filled(CounterMetricFamily(f"abreast_{name}", meaning, labels=labels.split()), values)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Values) -> Metric:
+    """An unknown value is left out, since a zero would pass for a reading."""
+    for labels, value in values.items():
+        if value is not None:
+            family.add_metric(labels, float(value))
+    return family

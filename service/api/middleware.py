@@ -1,0 +1,94 @@
+"""What every request passes: its id, the API key, the access log, and errors as JSON."""
+
+import asyncio
+import itertools
+import logging
+import re
+import secrets
+import time
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from service.api.keys import ApiKey, unauthorized
+from service.api.replies import json_reply, problem_body
+from service.runtime.errors import RequestError, stopping
+
+log = logging.getLogger("abreast")
+
+PROBES = ("/v2/health/live", "/v2/health/ready")
+DEEPSTACK_PREFIX = "/v1/vision/"
+KEY_STILL_OWED = "abreast.key_still_owed"  # in the scope: DeepStack's clients send the key in the form
+
+_SAFE_REQUEST_ID = re.compile(rb"[A-Za-z0-9._:-]{1,64}")
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, key: ApiKey | None, access_log: bool) -> None:
+        self._app = app
+        self._key = key
+        self._access_log = access_log
+        self._request_ids = (
+            b"%s-%d" % pair for pair in zip(itertools.repeat(secrets.token_hex(4).encode()), itertools.count(1))
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status = time.monotonic(), 0
+        request_id = self._request_id(scope)
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-request-id", request_id),
+                    (b"x-content-type-options", b"nosniff"),
+                ]
+            await send(message)
+
+        try:
+            self._check_key(scope)
+            # The routes see a GET, and uvicorn leaves out the body.
+            await self._app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send_with_id)
+        except RequestError as problem:
+            await problem_reply(problem, scope)(scope, receive, send_with_id)
+        except asyncio.CancelledError:  # only by a server that will not wait; the task ends here anyway
+            if not status:
+                await problem_reply(stopping(), scope)(scope, receive, send_with_id)
+        except Exception:
+            log.exception("a request failed", extra={"fields": {"request_id": request_id.decode()}})
+            if not status:
+                message = f"The server failed on this request. Its log says why, under the id {request_id.decode()}."
+                await problem_reply(RequestError(500, "internal", message), scope)(scope, receive, send_with_id)
+        if self._access_log:
+            fields = {
+                "request_id": request_id.decode(),
+                "method": scope["method"],
+                "path": scope["path"][:200],  # never the query, where a key may have been put by mistake
+                "status": status,
+                "ms": round(1000 * (time.monotonic() - began), 2),
+            }
+            log.info("request", extra={"fields": fields})
+
+    def _request_id(self, scope: Scope) -> bytes:
+        for name, value in scope["headers"]:
+            if name == b"x-request-id" and _SAFE_REQUEST_ID.fullmatch(value):
+                return bytes(value)
+        return next(self._request_ids)
+
+    def _check_key(self, scope: Scope) -> None:
+        if self._key is None or scope["path"] in PROBES or self._key.is_in(scope["headers"]):
+            return
+        if scope["method"] != "POST" or not scope["path"].startswith(DEEPSTACK_PREFIX):
+            raise unauthorized()
+        scope[KEY_STILL_OWED] = self._key
+
+
+def problem_reply(problem: RequestError, scope: Scope) -> Response:
+    body, headers = problem_body(problem), problem.headers
+    if scope["path"].startswith(DEEPSTACK_PREFIX):
+        body = {"success": False, **body}
+    if problem.status == 401:
+        headers["www-authenticate"] = 'Basic realm="Abreast", charset="UTF-8"'
+    return json_reply(body, problem.status, headers)

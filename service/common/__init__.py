@@ -1,0 +1,1 @@
+"""Small things that the server and the tools share."""

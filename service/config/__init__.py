@@ -1,0 +1,1 @@
+"""The configuration, label files and the home folder."""

@@ -1,0 +1,245 @@
+"""The profile: what `abreast profile` measured, as a file, and the search for the one that fits a server."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Protocol
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from engines.core.devices import Device
+from engines.core.errors import AbreastError
+from engines.core.plan import Artifact, Positive, Precision
+from engines.core.textfiles import read_text
+from service.admission.interface import CostEstimates, LoadPoint, Replica, SoloCost
+from service.common.writing import write_whole
+from service.telemetry.board import Board
+
+VERSION = 1
+WIDE_INTERVAL = 1.2
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+PeakSource = Literal["counter", "generator", "assumed"]
+ProfileState = Literal["current", "stale", "none"]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Interval(Part):
+    """A figure with its 95% confidence interval over the repeats."""
+
+    value: Positive
+    low: NonNegative
+    high: Positive
+
+    @property
+    def is_wide(self) -> bool:
+        return self.high > WIDE_INTERVAL * self.low
+
+
+class RunTimes(Part):
+    """Of the engine call alone."""
+
+    mean_ms: Interval
+    p50_ms: Interval
+    p99_ms: Interval
+    runs: int
+
+
+class ReplicaProfile(Part):
+    """A model on one device, with nothing else running."""
+
+    model: str
+    device: str
+    hardware: str  # what really ran it
+    stand_in: bool = False  # the timings are not those of the device that `device` names
+    engine_key: str  # changes with the model's content, its settings and the libraries
+    precision: Precision
+    deadline_ms: Positive
+    priority: int
+    alone: RunTimes  # back to back: the base of every slowdown
+    paced: RunTimes  # at `rate_per_s`, where clocks can fall and caches cool between runs
+    rate_per_s: Positive
+    prepare_ms: NonNegative
+    finish_ms: NonNegative
+    megapixels: NonNegative  # of the image that `prepare_ms` was timed on
+    host_bytes: NonNegative  # estimated DRAM traffic of preparing and finishing one request
+    demand_gbps: NonNegative  # while on the device
+    demand_source: Literal["counter", "estimate"]
+
+    @property
+    def label(self) -> str:
+        """The replica's name in the rest of the file."""
+        return f"{self.model}@{self.device}"
+
+    @property
+    def replica(self) -> Replica:
+        return Replica(self.model, self.device)
+
+
+class Slowed(Part):
+    victim: str  # a label
+    timing: RunTimes
+    slowdown: Interval  # mean run time over that alone, repeat by repeat
+
+
+class Together(Slowed):
+    beside: tuple[str, ...]  # labels, all running back to back: one is a pair, more are all devices at once
+
+
+class UnderLoad(Slowed):
+    outside_gbps: NonNegative  # what the generator moves at this level when it runs alone
+
+
+class Peak(Part):
+    gbps: Positive  # sustainable
+    source: PeakSource
+
+
+class Profile(Part):
+    version: Literal[1] = 1
+    created: AwareDatetime
+    seconds: NonNegative
+    repeats: int
+    board: Board
+    generator: str  # what made the outside load
+    peak: Peak
+    replicas: Annotated[tuple[ReplicaProfile, ...], Field(min_length=1)]
+    together: tuple[Together, ...] = ()
+    loads: tuple[UnderLoad, ...] = ()
+    controls: tuple[Slowed, ...] = ()  # beside the generator's cores, as busy as in `loads` but with no DRAM traffic
+    notes: tuple[str, ...] = ()  # what limits these figures, a sentence each
+
+    @model_validator(mode="after")
+    def _labels_are_known(self) -> "Profile":
+        used = {entry.victim for entry in (*self.together, *self.loads, *self.controls)}
+        used.update(label for entry in self.together for label in entry.beside)
+        if unknown := used - {entry.label for entry in self.replicas}:
+            raise ValueError(f"{min(unknown)} is not among the replicas")
+        return self
+
+    def dram_slowdown(self, point: UnderLoad) -> float:
+        """A load point's slowdown without the part that the control has too, which is the sharing of cores."""
+        control = next((entry.slowdown.value for entry in self.controls if entry.victim == point.victim), 1.0)
+        return max(1.0, point.slowdown.value / max(1.0, control))
+
+    def estimates(self) -> CostEstimates:
+        replicas = {entry.label: entry.replica for entry in self.replicas}
+        return CostEstimates(
+            solo={entry.replica: _solo_cost(entry) for entry in self.replicas},
+            peak_gbps=self.peak.gbps,
+            slowdowns={
+                (replicas[entry.victim], frozenset(replicas[label] for label in entry.beside)): max(
+                    1.0, entry.slowdown.value
+                )
+                for entry in self.together
+            },
+            points=tuple(
+                LoadPoint(replicas[point.victim], point.outside_gbps, self.dram_slowdown(point)) for point in self.loads
+            ),
+        )
+
+    def engine_keys(self) -> dict[str, str]:
+        return {entry.label: entry.engine_key for entry in self.replicas}
+
+    def save(self, path: Path) -> None:
+        write_whole(path, f"{self.model_dump_json(indent=1)}\n".encode())
+
+
+def _solo_cost(entry: ReplicaProfile) -> SoloCost:
+    return SoloCost(
+        run_s=entry.alone.mean_ms.value / 1000,
+        demand_gbps=entry.demand_gbps,
+        prepare_s=entry.prepare_ms / 1000,
+        megapixels=entry.megapixels or SoloCost.megapixels,
+        finish_s=entry.finish_ms / 1000,
+        host_bytes=entry.host_bytes,
+    )
+
+
+def load_profile(path: Path) -> Profile:
+    remedy = "Make one with `abreast profile -o FILE`."
+    try:
+        fields = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise AbreastError(f"{path} is no profile: it is not JSON ({error}). {remedy}") from error
+    version = fields.get("version") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise AbreastError(
+            f"{path} is a profile of version {version}, and this Abreast reads version {VERSION}. "
+            "Upgrade Abreast, or run `abreast profile` again."
+        )
+    try:
+        return Profile.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"])) or "the file"
+        raise AbreastError(f"{path} is no profile ({where}: {fault['msg']}). {remedy}") from error
+
+
+class Placed(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def artifact(self) -> Artifact: ...
+
+
+class FoundProfile(NamedTuple):
+    """Both are None where these models were never profiled."""
+
+    profile: Profile | None
+    stale_reason: str | None  # why the nearest profile is not used, with the remedy
+
+    @property
+    def state(self) -> ProfileState:
+        return "current" if self.profile else "stale" if self.stale_reason else "none"
+
+    @property
+    def peak_source(self) -> PeakSource:
+        return self.profile.peak.source if self.profile else "assumed"
+
+
+def profile_path(home: Path, profile: Profile) -> Path:
+    """A file for each set of models and settings, so that going back to a power mode finds its profile again."""
+    key = json.dumps([profile.engine_keys(), profile.board.settings()], sort_keys=True)
+    return home / "profiles" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def find_profile(home: Path, placements: Iterable[Placed], board: Board) -> FoundProfile:
+    """The newest profile of exactly these models on this board with these settings."""
+    builds = {f"{placed.name}@{placed.device}": placed.artifact for placed in placements}
+    names = {label.rpartition("@")[0] for label in builds}
+    related: list[tuple[list[str], Profile]] = []
+    unreadable = None
+    for path in sorted((home / "profiles").glob("*.json")):
+        try:
+            profile = load_profile(path)
+        except (AbreastError, OSError) as error:
+            unreadable = str(error)
+            continue
+        if names & {entry.model for entry in profile.replicas}:
+            related.append(
+                (_model_changes(profile.engine_keys(), builds) + board.changes_since(profile.board), profile)
+            )
+    if not related:
+        return FoundProfile(None, unreadable)
+    changes, nearest = min(related, key=lambda pair: (len(pair[0]), -pair[1].created.timestamp()))
+    return FoundProfile(None, _stale_reason(nearest.created, changes)) if changes else FoundProfile(nearest, None)
+
+
+def _model_changes(then: dict[str, str], now: dict[str, Artifact]) -> list[str]:
+    changes = [f"{label} is no longer served" for label in then if label not in now]
+    changes += [f"{label} is not in it" for label in now if label not in then]
+    rebuilt = (
+        label for label in now if label in then and then[label] not in (now[label].key, now[label].first_release_key)
+    )
+    return changes + [f"{label} has changed" for label in rebuilt]
+
+
+def _stale_reason(created: datetime, changes: Sequence[str]) -> str:
+    return f"The profile of {created:%Y-%m-%d} is stale: {'; '.join(changes)}. Run `abreast profile` again."

@@ -1,1 +1,0 @@
-"""Profiling, simulation, load generation and reports."""

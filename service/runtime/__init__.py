@@ -1,0 +1,1 @@
+"""A request from admission to its result, whoever sent it."""

@@ -1,0 +1,59 @@
+"""A request on its way through admission and a lane."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Literal
+
+from engines.core.payloads import Options, Payload, Result
+from service.runtime.errors import RequestError
+
+Outcome = Literal["on_time", "late", "refused", "dropped", "abandoned", "invalid", "failed"]
+
+_DEFAULT_OPTIONS = Options()
+
+
+@dataclass(eq=False, slots=True)
+class RequestRecord:
+    """Times are seconds of `time.monotonic`. Listeners get the ticket when it has ended, without its payload."""
+
+    model: str
+    arrived: float
+    deadline: float
+    priority: int
+    payload: Payload | None = None
+    options: Options = _DEFAULT_OPTIONS
+    megapixels: float | None = None
+
+    id: int = 0  # new for each lane that it is offered to
+    device: str | None = None
+    prepared: bool = False
+    started: float | None = None
+    run_s: float | None = None
+    prepare_s: float | None = None
+    finish_s: float | None = None
+    held_s: float = 0.0  # ready, with its device free, and held back for another lane's sake
+    ended: float = 0.0
+    result: Result | None = None
+    problem: RequestError | None = None
+
+    settled: "asyncio.Future[None] | None" = None
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Its client has had an answer or has left, though a lane may still hold the job."""
+        return self.settled is not None and self.settled.done()
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.problem is None:
+            return "on_time" if self.ended <= self.deadline else "late"
+        by_status: dict[int, Outcome] = {429: "refused", 499: "abandoned", 503: "failed", 504: "dropped"}
+        return by_status.get(self.problem.status, "invalid")
+
+    def timing_ms(self, now: float) -> dict[str, float]:
+        """`queue` is all that is not one of the three stages."""
+        stages = {"preprocess": self.prepare_s or 0.0, "infer": self.run_s or 0.0, "postprocess": self.finish_s or 0.0}
+        total = now - self.arrived
+        seconds = {"queue": max(0.0, total - sum(stages.values())), **stages, "total": total}
+        return {stage: round(1000 * value, 3) for stage, value in seconds.items()}

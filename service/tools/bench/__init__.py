@@ -1,0 +1,1 @@
+"""`abreast bench`: load for a running server."""

@@ -1,0 +1,228 @@
+"""Open-loop load: each request goes out at its time whatever became of the earlier ones, and is timed from then."""
+
+import asyncio
+import json
+import resource
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import uvloop
+
+from engines.core.errors import AbreastError
+from service.tools.bench.connection import API_KEY_VARIABLE, NO_REPLY, Connection, Target
+from service.tools.bench.streams import Load, schedule
+
+UNSENT = -1  # every connection was in use
+WARM_CONNECTIONS = 4
+_TICK_S = 0.2
+_SPARE_FILES = 64
+
+Progress = Callable[[float, str], None]
+
+
+@dataclass(slots=True)
+class SentRequest:
+    """One request. Times are seconds."""
+
+    load: int  # an index into the loads
+    image: int  # and one into the images
+    scheduled: float  # from the start
+    lag: float = 0.0  # how much later than that the generator got to it
+    latency: float = 0.0  # from the scheduled time to the reply's last byte
+    status: int = UNSENT  # HTTP's, NO_REPLY or UNSENT
+    body: bytes = b""  # with NO_REPLY, what happened
+
+
+@dataclass(frozen=True)
+class LoadRun:
+    loads: Sequence[Load]
+    exchanges: list[SentRequest]  # in the order of their times
+    seconds: float  # over which they were scheduled
+    cpu_share: float  # of one core, used by this process
+
+
+def run_load(
+    url: str,
+    loads: Sequence[Load],
+    images: Sequence[bytes],
+    seconds: float,
+    *,
+    connections: int = 256,
+    timeout_s: float = 10.0,
+    keep_bodies: bool = True,
+    seed: int = 0,
+    progress: Progress = lambda done, text: None,
+    stop: threading.Event | None = None,
+) -> LoadRun:
+    """Each load goes through the images in turn. The bodies of errors are kept in any case.
+
+    Once `stop` is set nothing more is sent, and the run ends with the replies that are still owed.
+    """
+    counts = [0] * len(loads)
+    exchanges = []
+    for at, index in schedule(loads, seconds, seed):
+        exchanges.append(SentRequest(index, counts[index] % len(images), at))
+        counts[index] += 1
+    sender = _Sender(Target(url), loads, images, min(connections, _file_limit()), timeout_s, keep_bodies)
+    began, cpu_began = time.monotonic(), time.process_time()
+    uvloop.run(sender.send_all(exchanges, progress, stop or threading.Event()))
+    if sender.cancelled:
+        seconds, exchanges = max(exchanges[-sender.cancelled].scheduled, 1e-3), exchanges[: -sender.cancelled]
+    elapsed = max(time.monotonic() - began, seconds)  # a sparse load may end at once
+    return LoadRun(loads, exchanges, seconds, (time.process_time() - cpu_began) / elapsed)
+
+
+def fetch(target: Target, path: str, timeout_s: float = 10.0) -> tuple[int, bytes]:
+    """The status and the body of a GET, or NO_REPLY and what happened."""
+
+    async def ask() -> tuple[int, bytes]:
+        answer: asyncio.Future[tuple[int, bytes]] = asyncio.get_running_loop().create_future()
+        connection = await _connect(target, {}, timeout_s)
+        connection.send(target.head("GET", path), b"", lambda *reply: answer.set_result(reply))
+        await asyncio.wait([answer], timeout=timeout_s)
+        connection.abort(f"no reply in {timeout_s:g} s")
+        return answer.result()
+
+    status, body = uvloop.run(ask())
+    if status == 401:
+        raise AbreastError(f"{target.url} wants its API key. Set {API_KEY_VARIABLE} to it.")
+    return status, body
+
+
+def served_models(url: str, timeout_s: float = 10.0) -> dict[str, dict[str, Any]]:
+    """The entries of GET /v1/models, by name."""
+    target = Target(url)
+    status, body = fetch(target, "/v1/models", timeout_s)
+    if status == 200:
+        with suppress(ValueError, KeyError, TypeError):
+            return {str(entry["name"]): entry for entry in json.loads(body)["models"]}
+    answer = body.decode() if status == NO_REPLY else f"status {status}"
+    raise AbreastError(f"{target.url}/v1/models lists no models ({answer}). Give --url the root of a ready server.")
+
+
+async def _connect(target: Target, idle: dict[Connection, None], timeout_s: float) -> Connection:
+    try:
+        return await asyncio.wait_for(target.connect(idle), timeout_s)
+    except (OSError, asyncio.TimeoutError) as error:
+        raise AbreastError(
+            f"Cannot reach {target.url} ({str(error) or 'no answer'}). Check --url, and that `abreast serve` runs."
+        ) from error
+
+
+def _file_limit() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(1, soft - _SPARE_FILES)
+
+
+def _infer_path(load: Load) -> str:
+    query = urlencode(load.model_dump(include={"deadline_ms", "priority"}, exclude_none=True))
+    return f"/v1/models/{quote(load.model, safe='')}/infer{'?' if query else ''}{query}"
+
+
+class _Sender:
+    def __init__(
+        self,
+        target: Target,
+        loads: Sequence[Load],
+        images: Sequence[bytes],
+        connections: int,
+        timeout_s: float,
+        keep_bodies: bool,
+    ) -> None:
+        self._target = target
+        self._heads = [target.head("POST", _infer_path(load)) for load in loads]
+        self._patience_s = [timeout_s + (load.deadline_ms or 0) / 1000 for load in loads]
+        self._images = images
+        self._connections = connections
+        self._timeout_s = timeout_s
+        self._keep_bodies = keep_bodies
+        self._idle: dict[Connection, None] = {}
+        self._busy: dict[Connection, SentRequest] = {}
+        self._opening: set[asyncio.Task[None]] = set()
+        self._origin = 0.0
+        self._unfinished = self._answered = self._refused = 0
+        self.cancelled = 0  # the last requests, whose time had not come when the run was stopped
+
+    async def send_all(self, exchanges: Sequence[SentRequest], progress: Progress, stopping: threading.Event) -> None:
+        self._finished = asyncio.Event()
+        self._unfinished = len(exchanges)
+        for _ in range(min(WARM_CONNECTIONS, self._connections)):
+            self._idle[await _connect(self._target, self._idle, self._timeout_s)] = None
+        pacer = threading.Thread(target=self._pace, args=(exchanges, asyncio.get_running_loop(), stopping))
+        self._origin = time.monotonic() + 0.01
+        pacer.start()
+        try:
+            while self._unfinished:
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._finished.wait(), _TICK_S)
+                self._time_out()
+                progress(1 - self._unfinished / len(exchanges), f"{self._answered} answered, {self._refused} refused")
+        finally:
+            stopping.set()
+            pacer.join()
+            for connection in (*self._idle, *self._busy):
+                connection.abort("the run was stopped")
+
+    def _pace(
+        self, exchanges: Sequence[SentRequest], loop: asyncio.AbstractEventLoop, stopping: threading.Event
+    ) -> None:
+        """On a thread, because an event loop's timers are only good to a millisecond."""
+        for launched, exchange in enumerate(exchanges):
+            while (wait_s := self._origin + exchange.scheduled - time.monotonic()) > 0 and not stopping.is_set():
+                time.sleep(min(wait_s, _TICK_S))
+            if stopping.is_set():
+                loop.call_soon_threadsafe(self._cancel, len(exchanges) - launched)
+                return
+            loop.call_soon_threadsafe(self._launch, exchange)
+
+    def _cancel(self, count: int) -> None:
+        self.cancelled = count
+        self._unfinished -= count
+
+    def _since_scheduled(self, exchange: SentRequest) -> float:
+        return time.monotonic() - self._origin - exchange.scheduled
+
+    def _launch(self, exchange: SentRequest) -> None:
+        exchange.lag = self._since_scheduled(exchange)
+        if self._idle:
+            self._send(self._idle.popitem()[0], exchange)  # the latest, which the server is furthest from closing
+        elif len(self._busy) + len(self._opening) < self._connections:
+            self._opening.add(asyncio.create_task(self._open_and_send(exchange)))
+        else:
+            self._finish(exchange, UNSENT, b"")
+
+    async def _open_and_send(self, exchange: SentRequest) -> None:
+        try:
+            self._send(await _connect(self._target, self._idle, self._timeout_s), exchange)
+        except AbreastError:
+            self._finish(exchange, NO_REPLY, b"no connection could be made")
+        finally:
+            self._opening -= {asyncio.current_task()}
+
+    def _send(self, connection: Connection, exchange: SentRequest) -> None:
+        def on_reply(status: int, body: bytes) -> None:
+            del self._busy[connection]
+            self._finish(exchange, status, body)
+
+        self._busy[connection] = exchange
+        connection.send(self._heads[exchange.load], self._images[exchange.image], on_reply)
+
+    def _finish(self, exchange: SentRequest, status: int, body: bytes) -> None:
+        exchange.latency, exchange.status = self._since_scheduled(exchange), status
+        if self._keep_bodies or status != 200:
+            exchange.body = body
+        self._answered += status == 200
+        self._refused += status == 429
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._finished.set()
+
+    def _time_out(self) -> None:
+        for connection, exchange in list(self._busy.items()):
+            if self._since_scheduled(exchange) > self._patience_s[exchange.load]:
+                connection.abort(f"no reply in {self._patience_s[exchange.load]:g} s")

@@ -1,0 +1,115 @@
+"""The one file that a self-test leaves for a bug report."""
+
+import json
+import os
+import platform
+import re
+import tempfile
+from collections import Counter
+from dataclasses import asdict
+from datetime import datetime, timezone
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from engines.core.errors import AbreastError
+from service.tools.doctor.examination import Examination
+from service.tools.doctor.selftest.assumptions import judge_assumptions
+from service.tools.doctor.selftest.evidence import Evidence
+
+FORMAT = "abreast-selftest"
+VERSION = 1
+PACKAGES = ("abreast", "numpy", "onnx", "onnxruntime", "onnxslim", "opencv-python-headless", "pycuda", "cuda-bindings")
+STAND_IN = "This ran on stand-ins: it proves nothing of a Jetson, and its timings are not a DLA's."
+SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|PROXY", re.IGNORECASE)
+SHORTEST_SECRET = 8
+
+
+def make_report(examination: Examination, evidence: Evidence) -> dict[str, Any]:
+    machine = examination.machine
+    assumptions = judge_assumptions(machine, evidence)
+    outcomes = Counter(check.outcome for check in evidence.checks)
+    verdicts = Counter(assumption.verdict for assumption in assumptions)
+    passed = not outcomes["failed"] and not examination.failures
+    stand_in = any(machine.hardware(trial.device.kind).stand_in for trial in evidence.trials)
+    summary = (
+        f"The self-test {'passed' if passed else 'failed'}. "
+        f"Checks: {outcomes['passed']} passed, {outcomes['failed']} failed, {outcomes['skipped']} skipped. "
+        f"Assumptions: {verdicts['confirmed']} confirmed, {verdicts['refuted']} refuted, "
+        f"{verdicts['unsettled']} unsettled."
+    )
+    report = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "passed": passed,
+        "stand_in": stand_in,
+        "summary": f"{summary} {STAND_IN}" if stand_in else summary,
+        "software": _software(),
+        "doctor": examination.as_data(),
+        "libraries": asdict(machine.probes),
+        "checks": [asdict(check) for check in evidence.checks],
+        "assumptions": [asdict(assumption) for assumption in assumptions],
+        "measurements": evidence.measurements,
+        "dla_driver": next((trial.run.driver for trial in evidence.dla_trials if trial.run), None),
+        "loadables": {
+            name: {
+                "plan": case.artifact.plan.model_dump(mode="json", include={"inputs", "outputs", "moved"}),
+                "descriptors": evidence.descriptors.get(name),
+            }
+            for name, case in evidence.loadables.items()
+        },
+    }
+    cleaned: dict[str, Any] = _without_secrets(report, _secrets())
+    return cleaned
+
+
+def check_destination(path: Path) -> None:
+    """Before the minutes of building. Only an earlier report may be overwritten."""
+    try:
+        if path.is_dir():
+            raise AbreastError(f"{path} is a folder. Give -o a file, such as {path / 'selftest.json'}.")
+        if path.is_file():
+            with path.open("r+b") as file:
+                start = file.read(100)
+            if start and f'"{FORMAT}"'.encode() not in start:
+                raise AbreastError(f"{path} exists and is no self-test's report. Give -o another name.")
+        elif not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise AbreastError(f"Cannot write {path}: {error.strerror}. Give -o a path in a writable folder.") from error
+
+
+def save_report(report: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def _software() -> dict[str, str | None]:
+    software: dict[str, str | None] = {"python": platform.python_version(), "system": platform.platform()}
+    for package in PACKAGES:
+        try:
+            software[package] = version(package)
+        except PackageNotFoundError:
+            software[package] = None
+    return software
+
+
+def _secrets() -> list[tuple[re.Pattern[str], str]]:
+    """The report collects none, but it quotes paths and what libraries print."""
+    values = [value for name, value in os.environ.items() if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET]
+    secrets = [(re.compile(re.escape(value)), "[removed]") for value in sorted(values, key=len, reverse=True)]
+    if home := os.environ.get("HOME", "").rstrip("/"):
+        secrets.append((re.compile(rf"(?<![\w/]){re.escape(home)}(?![\w-])"), "~"))
+    return [*secrets, (re.compile(r"(?<![\w/])/home/[\w.-]+"), "~")]
+
+
+def _without_secrets(value: Any, secrets: list[tuple[re.Pattern[str], str]]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(item, secrets) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(item, secrets) for item in value]
+    if isinstance(value, str):
+        for pattern, replacement in secrets:
+            value = pattern.sub(replacement, value)
+    return value

@@ -1,0 +1,1 @@
+"""`abreast eval`: a model's accuracy on a device."""

@@ -1,0 +1,144 @@
+"""Scores a model's results against labels, or against its own results in FP32."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from engines.builds.loading import open_engine
+from engines.core.devices import Device
+from engines.core.errors import AbreastError, InputError
+from engines.core.payloads import Classes, Detections, EncodedImage, Options, Result
+from engines.core.plan import Artifact
+from engines.core.tensors import Array
+from engines.tasks.processor import Processor
+from service.tools.evaluation.annotations import Annotations
+
+# As YOLOv5's val.py scores, so that the figures compare with published ones.
+MAP_OPTIONS = Options(conf=0.001, iou=0.6, max_det=300, multi_label=True)
+# Boxes count from the serving default. Their partners may score less, so that a box at the threshold is no miss.
+CONFIDENT = Options().conf
+AGREEMENT_OPTIONS = Options(conf=0.1)
+SAME_BOX_IOU = 0.5
+PATIENCE_S = 60.0
+
+
+@dataclass(frozen=True)
+class MeanAveragePrecision:
+    map50: float
+    map50_95: float
+
+
+@dataclass(frozen=True)
+class Agreement:
+    agreement: float  # the share of `compared` on which both sides agree
+    compared: int  # confident boxes of both sides, or images
+    mean_score_difference: float
+    mean_iou: float | None = None
+
+
+def run_images(
+    artifact: Artifact, device: Device, files: Sequence[Path], options: Options, threads: int = 1
+) -> Iterator[Result]:
+    processor = Processor(artifact)
+    with open_engine(artifact, device, timeout_s=PATIENCE_S, cpu_threads=threads) as engine:
+        for path in files:
+            try:
+                yield processor.run(engine, EncodedImage(path.read_bytes()), options)
+            except InputError as error:
+                raise AbreastError(f"{path} cannot be scored; replace or remove it. {error}") from error
+
+
+def require_pycocotools() -> None:
+    try:
+        import pycocotools.cocoeval  # noqa: F401
+    except ImportError as error:
+        raise AbreastError("mAP needs pycocotools. Install it with: pip install 'abreast[eval]'") from error
+
+
+def mean_average_precision(
+    annotations: Annotations, categories: Mapping[int, int], results: Mapping[int, Result]
+) -> MeanAveragePrecision:
+    """`categories` gives the category of each class number, and `results` are by image id."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    def indexed(rows: list[dict[str, object]]) -> COCO:
+        coco = COCO()
+        # Ids count from 1, since pycocotools takes a match with id 0 for no match.
+        coco.dataset = {
+            "images": [{"id": image} for image in results],
+            "categories": [{"id": category.id} for category in annotations.categories],
+            "annotations": [{"id": number, **row} for number, row in enumerate(rows, 1)],
+        }
+        coco.createIndex()
+        return coco
+
+    labelled: list[dict[str, object]] = [
+        {**box.model_dump(), "bbox": list(box.bbox), "area": box.bbox[2] * box.bbox[3]}
+        for box in annotations.annotations
+        if box.image_id in results
+    ]
+    found: list[dict[str, object]] = []
+    for image, result in results.items():
+        assert isinstance(result, Detections)
+        for (x1, y1, x2, y2), score, class_id in zip(
+            result.boxes.tolist(), result.scores.tolist(), result.class_ids.tolist(), strict=True
+        ):
+            if class_id in categories:
+                box = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "score": score}
+                found.append({"image_id": image, "category_id": categories[class_id], **box})
+    with contextlib.redirect_stdout(io.StringIO()):
+        scoring = COCOeval(indexed(labelled), indexed(found), "bbox")
+        scoring.params.areaRng, scoring.params.areaRngLbl = scoring.params.areaRng[:1], ["all"]
+        scoring.params.maxDets = scoring.params.maxDets[-1:]
+        scoring.evaluate()
+        scoring.accumulate()
+    precision = scoring.eval["precision"]  # by IoU threshold first; -1 for a category with no label
+    if not (precision >= 0).any():
+        raise AbreastError("The annotations hold no box for these images. Check that the two belong together.")
+    return MeanAveragePrecision(float(precision[0][precision[0] >= 0].mean()), float(precision[precision >= 0].mean()))
+
+
+def agreement(references: Sequence[Result], results: Sequence[Result]) -> Agreement:
+    pairs = list(zip(references, results, strict=True))
+    if classes := [(a, b) for a, b in pairs if isinstance(a, Classes) and isinstance(b, Classes)]:
+        same = np.mean([a.class_ids[:1].tolist() == b.class_ids[:1].tolist() for a, b in classes])
+        difference = np.mean([abs(a.scores[:1].sum() - b.scores[:1].sum()) for a, b in classes])
+        return Agreement(float(same), len(classes), float(difference))
+    compared = agreed = 0
+    overlaps, differences = [], []
+    for reference, result in pairs:
+        assert isinstance(reference, Detections) and isinstance(result, Detections)
+        compared += int((reference.scores >= CONFIDENT).sum() + (result.scores >= CONFIDENT).sum())
+        for ours, theirs, overlap in _matches(reference, result):
+            scores = reference.scores[ours], result.scores[theirs]
+            if confident := sum(int(score >= CONFIDENT) for score in scores):
+                agreed += confident
+                overlaps.append(overlap)
+                differences.append(abs(scores[0] - scores[1]))
+    if not compared:
+        raise AbreastError(
+            "The model finds nothing in these images, so there is nothing to compare. Give images of what it detects."
+        )
+    return Agreement(agreed / compared, compared, float(np.mean(differences or 0)), float(np.mean(overlaps or 0)))
+
+
+def _matches(reference: Detections, result: Detections) -> Iterator[tuple[int, int, float]]:
+    """One to one and within a class, the most overlapping first."""
+    overlaps = _iou(reference.boxes, result.boxes) * (reference.class_ids[:, None] == result.class_ids)
+    while overlaps.max(initial=0) >= SAME_BOX_IOU:
+        ours, theirs = divmod(int(overlaps.argmax()), overlaps.shape[1])
+        yield ours, theirs, float(overlaps[ours, theirs])
+        overlaps[ours] = overlaps[:, theirs] = 0
+
+
+def _iou(first: Array, second: Array) -> Array:
+    a, b = first[:, None], second[None]
+    shared = np.maximum(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]), 0).prod(-1)
+    union = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared
+    # Boxes that lie wholly in the letterbox's border are clipped to no area, and still match their twins.
+    return np.asarray(np.where(union > 0, shared / np.maximum(union, 1e-9), np.abs(a - b).max(-1) < 2))

@@ -1,0 +1,1 @@
+"""`abreast profile`: measures how the models slow each other."""

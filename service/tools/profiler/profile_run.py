@@ -1,0 +1,33 @@
+"""A profile of the configured models on this machine's devices."""
+
+from contextlib import ExitStack, closing
+
+from service.models.placement import Placement
+from service.models.profiles import Profile
+from service.telemetry.board import read_board
+from service.telemetry.memory_load import MemoryLoad
+from service.tools.profiler.cpu_generator import CpuGenerator
+from service.tools.profiler.measurement import Method, Progress, measure_profile
+from service.tools.profiler.process_executor import ProcessExecutor
+
+
+def profile_placements(
+    placements: list[Placement], method: Method, image: bytes | None, device_timeout_s: float | None, progress: Progress
+) -> Profile:
+    board = read_board()
+    with ExitStack() as stack:
+        load = stack.enter_context(MemoryLoad(board))
+        executors = []
+        for device in dict.fromkeys(placed.device for placed in placements):  # in turn: each times its host stages
+            progress(0.0, f"loading {device}")
+            own = [placed for placed in placements if placed.device == device]
+            executors.append(stack.enter_context(closing(ProcessExecutor(own, board, image, device_timeout_s))))
+        generator = stack.enter_context(closing(CpuGenerator()))
+        counter = (lambda: load.read().gbps) if board.is_jetson else None
+        profile = measure_profile(executors, generator, board, method, counter=counter, progress=progress)
+    notes = []
+    if any(placed.device.kind == "gpu" for placed in placements) and not board.is_jetson:
+        notes.append("This is no Jetson: a GPU here has memory of its own, which the CPU's load does not reach.")
+    if read_board().settings() != board.settings():
+        notes.append("The power mode or the clock settings changed during the measurement. Profile again.")
+    return profile.model_copy(update={"notes": (*profile.notes, *notes)})

@@ -1,0 +1,76 @@
+"""The whole report as plain data: what `--json` prints, and all that the page and the table are made from."""
+
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import Literal
+
+from service.models.profiles import Part, Profile
+from service.telemetry.board import Board
+from service.tools.report.advice import Advice
+from service.tools.report.capacity import Capacity, Progress, find_capacity
+from service.tools.report.figures import Figures, work_out
+from service.tools.report.findings import Finding, headline, profile_findings, server_findings
+from service.tools.report.profile_advice import profile_advice
+from service.tools.report.server import Server
+from service.tools.report.server_advice import server_advice
+from service.tools.report.words import listed
+
+
+class Report(Part):
+    version: Literal[1] = 1
+    created: datetime
+    board: Board  # the profile's, else the server's
+    headline: str
+    findings: tuple[Finding, ...]
+    cautions: tuple[str, ...]  # what a reader must know before trusting any figure
+    advice: tuple[Advice, ...]
+    figures: Figures | None
+    capacity: Capacity | None
+    server: Server | None
+
+
+def compose(profile: Profile | None, server: Server | None, progress: Progress = lambda done, doing: None) -> Report:
+    """From a profile, a server or both."""
+    if profile is not None:
+        board = profile.board
+    elif server is not None:
+        board = server.contention.board
+    else:
+        raise ValueError("a report needs a profile or a server")
+    figures = work_out(profile) if profile else None
+    capacity = find_capacity(figures, progress) if figures else None
+    return Report(
+        created=datetime.now(timezone.utc),
+        board=board,
+        headline=headline(figures, server),
+        findings=(
+            *(profile_findings(figures, capacity) if figures else ()),
+            *(server_findings(server) if server else ()),
+        ),
+        cautions=tuple(_cautions(board, profile, server)),
+        advice=_advise(figures, capacity, server),
+        figures=figures,
+        capacity=capacity,
+        server=server,
+    )
+
+
+def _advise(figures: Figures | None, capacity: Capacity | None, server: Server | None) -> tuple[Advice, ...]:
+    advice = [*profile_advice(figures, server.contention.policy if server else None)] if figures else []
+    if server is not None:
+        advice += server_advice(server, capacity if figures and not server.differences(figures.profile) else None)
+    by_title: dict[str, Advice] = {}
+    for each in advice:
+        by_title.setdefault(each.title, each)
+    return tuple(by_title.values())
+
+
+def _cautions(board: Board, profile: Profile | None, server: Server | None) -> Iterator[str]:
+    devices = [*(profile.replicas if profile else ()), *(server.contention.lanes if server else ())]
+    if stand_ins := [entry.device for entry in devices if entry.stand_in]:
+        yield f"Stand-ins ran in place of {listed(stand_ins)}. Their timings say nothing about the real devices."
+    if not board.is_jetson:
+        real = [entry.hardware for entry in devices if not entry.stand_in] or [board.name]
+        yield f"This is not a Jetson, and no DLA ran. The figures hold for {listed(real)} only."
+    if profile and server and (differences := server.differences(profile)):
+        yield f"The profile does not describe this server: {'; '.join(differences)}."

@@ -1,0 +1,180 @@
+"""What a profile calls for. Each rule speaks only where the figures support it, and gives those figures."""
+
+from collections.abc import Iterator
+
+from service.admission.interface import Policy
+from service.tools.report.advice import (
+    PROFILE_COMMAND,
+    Advice,
+    add_core,
+    free_core,
+    lengthen_deadline,
+    lock_clocks,
+    model_tables,
+    use_policy,
+)
+from service.tools.report.figures import WORTH_ACTING, Figures, ReplicaFigures
+from service.tools.report.words import factor, listed, longer, number, percent, round_up, setting
+
+DEADLINE_MARGIN = 1.15
+SLACK_DEADLINE = 5  # times the latency
+NEARLY_FULL = 0.8
+LOWEST_PRIORITY = 1000
+CALIBRATION_FOLDER = "calibration-images/"
+
+
+def profile_advice(figures: Figures, policy: Policy | None = None) -> Iterator[Advice]:
+    """The most pressing first. `policy` is the server's, where there is one; a profile does not hold it."""
+    yield from _real_board(figures)
+    slowest = {entry.model: entry for entry in sorted(figures.replicas, key=lambda entry: entry.together_latency_ms)}
+    for entry in sorted(slowest.values(), key=lambda entry: entry.priority):
+        yield from _deadline(figures, entry, policy)
+    yield from _second_core(figures)
+    yield from _int8(figures)
+    yield from _useless_dla(figures)
+    yield from lock_clocks(figures.profile.board, _cost_of_pauses(figures))
+    yield from _longer_profile(figures)
+
+
+def _real_board(figures: Figures) -> Iterator[Advice]:
+    if stand_ins := [entry.name for entry in figures.replicas if entry.stand_in]:
+        yield Advice(
+            title="Profile on the real board before you change anything",
+            text=f"{listed(stand_ins)} ran on a stand-in, so neither the figures nor any advice from them carry over.",
+            command=PROFILE_COMMAND,
+        )
+
+
+def _deadline(figures: Figures, entry: ReplicaFigures, policy: Policy | None) -> Iterator[Advice]:
+    latency_ms = entry.together_latency_ms + _wait_ms(figures, entry)
+    fitting_ms = round_up(DEADLINE_MARGIN * latency_ms)
+    fitting_ms = int(fitting_ms) if fitting_ms.is_integer() else fitting_ms
+    toml = model_tables({entry.model: {"deadline_ms": fitting_ms}})
+    together = f" and {number(latency_ms)} ms with the others busy" if latency_ms > entry.alone_latency_ms else ""
+    takes = (
+        f"At p99 a request to {entry.model} takes {number(entry.alone_latency_ms)} ms alone{together}, "
+        f"and its deadline is {setting(entry.deadline_ms)} ms."
+    )
+    rivals = [figures[label] for label in (entry.harmed.beside if entry.harmed else ())]
+    rivals = [rival for rival in rivals if rival.model != entry.model]
+    comes_first = bool(rivals) and all(entry.priority <= rival.priority for rival in rivals)
+    if comes_first and entry.alone_latency_ms <= entry.deadline_ms < entry.together_latency_ms:
+        yield from _protect(entry, rivals, takes, policy)
+        yield Advice(
+            title=f"Relax the deadline of {entry.model}, if you can",
+            text=f"With {setting(fitting_ms)} ms it fits even when slowed, and far less has to be held back.",
+            toml=toml,
+        )
+    elif latency_ms > entry.deadline_ms:
+        fits = f"With {setting(fitting_ms)} ms, one that does not queue is on time."
+        yield lengthen_deadline(entry.model, f"{takes} {fits}", fitting_ms)
+    elif comes_first and entry.deadline_ms > SLACK_DEADLINE * latency_ms and _suffers_most(figures, entry):
+        yield Advice(
+            title=f"Tell admission how soon {entry.model} is needed",
+            text=f"{takes} Admission protects only what a deadline asks for, and {setting(fitting_ms)} ms can be met.",
+            toml=toml,
+        )
+
+
+def _wait_ms(figures: Figures, entry: ReplicaFigures) -> float:
+    """For one run of another model on the same device, which nothing can interrupt."""
+    mates = figures.mates(entry)
+    return max((mate.together_latency_ms - mate.prepare_ms - mate.finish_ms for mate in mates), default=0.0)
+
+
+def _suffers_most(figures: Figures, entry: ReplicaFigures) -> bool:
+    victims = [victim for victim, mix in figures.victims if mix.slowdown.value >= WORTH_ACTING]
+    return min(victims, key=lambda victim: victim.priority, default=None) is entry
+
+
+def _protect(
+    entry: ReplicaFigures, rivals: list[ReplicaFigures], takes: str, policy: Policy | None
+) -> Iterator[Advice]:
+    holds = f"holds {listed(rival.model for rival in rivals)} back whenever running would make {entry.model} late."
+    if equals := [rival.model for rival in rivals if rival.priority == entry.priority]:
+        higher = min(entry.priority, LOWEST_PRIORITY - 1)
+        tables = {entry.model: {"priority": higher}} | {model: {"priority": higher + 1} for model in equals}
+        yield Advice(
+            title=f"Give {entry.model} the higher priority",
+            text=f"{takes} With the higher priority, the contention policy {holds}",
+            toml=f'[admission]\npolicy = "contention"\n\n{model_tables(tables)}',
+        )
+    elif policy != "contention":
+        yield use_policy("contention", f"{takes} This policy, which is the default, {holds}")
+
+
+def _second_core(figures: Figures) -> Iterator[Advice]:
+    core = free_core(figures.profile.board, (entry.device for entry in figures.replicas))
+    if core is None:
+        return
+    on_dla = [entry for entry in figures.replicas if entry.device.startswith("dla")]
+    for entry in sorted(on_dla, key=lambda entry: entry.priority)[::-1]:
+        devices = [other.device for other in figures.replicas if other.model == entry.model]
+        busy = entry.rate_per_s * (entry.harmed.timing if entry.harmed else entry.alone).mean_ms.value / 1000
+        if mates := [mate.name for mate in figures.mates(entry)]:
+            moved = [core if device == entry.device else device for device in devices]
+            yield Advice(
+                title=f"Move {entry.model} to the other DLA core",
+                text=f"It takes turns with {listed(mates)} on {entry.device}, while {core} is idle.",
+                toml=model_tables({entry.model: {"devices": moved}}),
+            )
+            return
+        if busy / len(devices) >= NEARLY_FULL:
+            evidence = f"At {setting(entry.rate_per_s)} a second it needs {percent(busy)} of one core's time."
+            yield add_core(entry.model, devices, core, evidence)
+            return
+
+
+def _int8(figures: Figures) -> Iterator[Advice]:
+    for victim, mix in figures.victims:
+        if mix.slowdown.value < WORTH_ACTING or victim.cause is None or victim.cause.dram_share < 0.5:
+            continue
+        rivals = [figures[label] for label in mix.beside]
+        able = [rival for rival in rivals if rival.device == "gpu" or rival.device.startswith("dla")]
+        if wide := [rival for rival in able if rival.precision != "int8"]:
+            rival = max(wide, key=lambda rival: rival.demand_gbps)
+            yield Advice(
+                title=f"Try INT8 for {rival.model}",
+                text=f"It draws {number(rival.demand_gbps)} GB/s in {rival.precision.upper()}, and DRAM is the main "
+                f"reason why {victim.name} takes {longer(mix.slowdown.value)}. INT8 moves fewer bytes for each "
+                "request. Put typical frames into the calibration folder, and check the accuracy with abreast eval.",
+                toml=model_tables({rival.model: {"precision": "int8", "calibration": CALIBRATION_FOLDER}}),
+            )
+            return
+
+
+def _useless_dla(figures: Figures) -> Iterator[Advice]:
+    """A model with replicas on both can run less often in all than on the GPU alone."""
+    for gpu in (entry for entry in figures.replicas if entry.device == "gpu"):
+        replicas = [entry for entry in figures.replicas if entry.model == gpu.model]
+        cores = [entry for entry in replicas if entry.device.startswith("dla")]
+        labels = {entry.label for entry in (gpu, *cores)}
+        mixes = [mix for mix in figures.profile.together if {mix.victim, *mix.beside} == labels]
+        alone, total = 1000 / gpu.alone.mean_ms.value, sum(1000 / mix.timing.mean_ms.value for mix in mixes)
+        if cores and len(mixes) == len(labels) and total < WORTH_ACTING * alone:
+            yield Advice(
+                title=f"Take {gpu.model} off the DLA, unless power matters",
+                text=f"The GPU alone runs it {number(alone)} times a second, and GPU and DLA together {number(total)}.",
+                toml=model_tables({gpu.model: {"devices": [each.device for each in replicas if each not in cores]}}),
+            )
+
+
+def _cost_of_pauses(figures: Figures) -> str:
+    for entry in figures.replicas:
+        alone, paced = entry.alone.mean_ms, entry.paced.mean_ms
+        if paced.value >= WORTH_ACTING * alone.value and paced.low > alone.high:
+            return (
+                f"{entry.name} takes {number(alone.value)} ms back to back, "
+                f"but {number(paced.value)} ms at {setting(entry.rate_per_s)} a second. "
+            )
+    return ""
+
+
+def _longer_profile(figures: Figures) -> Iterator[Advice]:
+    if wide := [mix.slowdown for mix in figures.profile.together if mix.slowdown.is_wide]:
+        seconds = min(86_400, round_up(max(90, 3 * figures.profile.seconds)))
+        yield Advice(
+            title="Measure for longer, on an idle machine",
+            text=f"One slowdown is known only to lie between {factor(wide[0].low)} and {factor(wide[0].high)}.",
+            command=f"{PROFILE_COMMAND} --seconds {seconds:.0f}",
+        )

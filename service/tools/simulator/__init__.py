@@ -1,0 +1,1 @@
+"""`abreast simulate`: the server's scheduler against modelled devices."""

@@ -1,0 +1,78 @@
+"""Lanes that take the time that the figures say, and slow each other as they say."""
+
+import math
+from dataclasses import dataclass, field
+
+from service.admission.interface import CostEstimates, JobSpec, Replica, SoloCost
+from service.admission.priors import SlowdownPriors
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    request: JobSpec
+    replica: Replica
+    solo: SoloCost
+    prepared: bool = False
+    withdrawn: bool = False
+    started_at: float = 0.0
+    left_s: float = 0.0  # at full speed
+
+
+@dataclass(eq=False, slots=True)
+class ModelledLane:
+    idle_workers: float
+    unprepared: list[tuple[int, float, int, Work]] = field(default_factory=list)  # a heap, the most urgent first
+    granted: list[Work] = field(default_factory=list)
+    running: Work | None = None
+    speed: float = 1.0
+    pace: float = 1.0  # of the running job, with its slowdown
+    ends_at: float = math.inf
+    busy_s: float = 0.0
+
+
+class ModelledDevices:
+    def __init__(self, truth: CostEstimates, prepare_workers: int | None) -> None:
+        self.lanes = {replica.device: ModelledLane(prepare_workers or math.inf) for replica in truth.solo}
+        self.outside_gbps = 0.0
+        self.next_end = math.inf
+        self._truth = SlowdownPriors(truth)
+        self._slowdowns: dict[tuple[float, tuple[Replica, ...]], list[float]] = {}
+        self._running: list[tuple[ModelledLane, Work]] = []
+        self._moved_gb = 0.0
+        self._at = 0.0
+
+    def retime(self, now: float) -> None:
+        """Call after anything has changed: credits progress at the old paces, and sets the new ones."""
+        elapsed, self._at = now - self._at, now
+        for lane, work in self._running:
+            work.left_s -= elapsed * lane.pace
+            lane.busy_s += elapsed
+            lane.ends_at = math.inf
+            self._moved_gb += elapsed * lane.pace * work.solo.demand_gbps
+        self._moved_gb += elapsed * self.outside_gbps
+        self._running = [(lane, lane.running) for lane in self.lanes.values() if lane.running is not None]
+        self.next_end = math.inf
+        replicas = tuple(work.replica for _, work in self._running)
+        for (lane, work), slowdown in zip(self._running, self._slowdowns_of(replicas), strict=True):
+            lane.pace = lane.speed / slowdown
+            lane.ends_at = now + max(0.0, work.left_s) / lane.pace
+            self.next_end = min(self.next_end, lane.ends_at)
+
+    def count_host_traffic(self, work: Work) -> None:
+        self._moved_gb += work.solo.host_bytes / 1e9
+
+    def take_traffic_gb(self, now: float) -> float:
+        """What the memory controller has moved since the last call."""
+        self.retime(now)
+        moved, self._moved_gb = self._moved_gb, 0.0
+        return moved
+
+    def _slowdowns_of(self, replicas: tuple[Replica, ...]) -> list[float]:
+        key = self.outside_gbps, replicas
+        if key not in self._slowdowns:
+            self._slowdowns[key] = [
+                self._truth.under_load(victim, self.outside_gbps)
+                * self._truth.beside(victim, [other for other in replicas if other != victim], self.outside_gbps)[0]
+                for victim in replicas
+            ]
+        return self._slowdowns[key]

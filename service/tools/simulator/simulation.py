@@ -1,0 +1,226 @@
+"""Runs the server's own scheduler against modelled devices, event by event. Every figure from here is simulated."""
+
+import heapq
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from service.admission.interface import JobSpec, Refusal, Replica, ScheduledModel, Snapshot
+from service.admission.scheduler import Scheduler
+from service.common.percentiles import nearest_rank
+from service.tools.simulator.modelled_devices import ModelledDevices, ModelledLane, Work
+from service.tools.simulator.world import Change, World
+
+_METER_INTERVAL_S = 0.5
+
+
+@dataclass(frozen=True)
+class ModelOutcome:
+    offered: int
+    refused: int
+    on_time: int
+    late: int  # with the dropped
+    dropped: int
+    goodput_per_s: float
+    p99_ms: float | None  # of the answered requests; None if there were none
+    refusals: dict[str, int]  # by reason
+
+    @property
+    def on_time_share(self) -> float:
+        """Of the offered requests."""
+        return self.on_time / self.offered if self.offered else 1.0
+
+    @property
+    def kept_share(self) -> float:
+        """Of the admitted requests, those on time."""
+        return self.on_time / (self.on_time + self.late) if self.on_time + self.late else 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    models: dict[str, ModelOutcome]
+    busy: dict[str, float]  # each device's share of the time
+    snapshot: Snapshot  # the scheduler's view at the end
+
+
+@dataclass
+class _Tally:
+    offered: int = 0
+    on_time: int = 0
+    dropped: int = 0
+    refusals: Counter[str] = field(default_factory=Counter)
+    latencies: list[float] = field(default_factory=list)
+
+    def outcome(self, seconds: float) -> ModelOutcome:
+        ordered = sorted(self.latencies)
+        return ModelOutcome(
+            offered=self.offered,
+            refused=self.refusals.total(),
+            on_time=self.on_time,
+            late=len(ordered) - self.on_time + self.dropped,
+            dropped=self.dropped,
+            goodput_per_s=self.on_time / seconds,
+            p99_ms=1e3 * nearest_rank(ordered, 99) if ordered else None,
+            refusals=dict(self.refusals),
+        )
+
+
+def simulate(world: World, *, count_from_s: float = 0.0, scheduler: type[Scheduler] = Scheduler) -> Outcome:
+    """Requests arrive for `world.seconds` and are followed to the end. Those before `count_from_s` do not count."""
+    return _Simulation(world, count_from_s, scheduler).run()
+
+
+class _Simulation:
+    def __init__(self, world: World, count_from_s: float, scheduler: type[Scheduler]) -> None:
+        self._world = world
+        self._count_from_s = count_from_s
+        self._now = 0.0
+        self._scheduler = scheduler(world.models, world.estimates, world.settings, lambda: self._now)
+        self._devices = ModelledDevices(world.truth, world.settings.prepare_workers)
+        self._chance = random.Random(world.seed)
+        self._order = itertools.count()
+        self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
+        self._work: dict[int, Work] = {}
+        self._tallies = {terms.name: _Tally() for terms in world.models}
+
+    def run(self) -> Outcome:
+        world, events, devices = self._world, self._events, self._devices
+        for terms in world.models:
+            if terms.name in world.arrivals:  # with a generator of its own, so that every policy meets the same load
+                self._await_arrival(
+                    terms, world.arrivals[terms.name].times(random.Random(f"{world.seed} {terms.name}"))
+                )
+        for change in world.changes:
+            if change.at_s < world.seconds:
+                self._at(change.at_s, self._change, change)
+        if world.meter:
+            self._at(_METER_INTERVAL_S, self._read_meter, None)
+        wake_at = math.inf
+        while (now := min(events[0][0] if events else math.inf, devices.next_end, wake_at)) < math.inf:
+            self._now = now
+            if devices.next_end <= now:
+                self._finish_runs()
+            while events and events[0][0] <= now:
+                _, _, handle, subject = heapq.heappop(events)
+                handle(subject)
+            wake_at = self._decide()
+        return Outcome(
+            {name: tally.outcome(world.seconds - self._count_from_s) for name, tally in self._tallies.items()},
+            {device: lane.busy_s / max(self._now, world.seconds) for device, lane in devices.lanes.items()},
+            self._scheduler.snapshot(),
+        )
+
+    def _at(self, at: float, handle: Callable[[Any], None], subject: object) -> None:
+        heapq.heappush(self._events, (at, next(self._order), handle, subject))
+
+    def _jittered(self, seconds: float, noise: float) -> float:
+        """Log-normal, so that a large noise has the long tail of real timings. The mean is `seconds`."""
+        return seconds * math.exp(self._chance.gauss(-noise * noise / 2, noise)) if noise else seconds
+
+    def _tally(self, request: JobSpec) -> _Tally:
+        return self._tallies[request.model] if request.arrived >= self._count_from_s else _Tally()
+
+    def _await_arrival(self, terms: ScheduledModel, times: Iterator[float]) -> None:
+        at = next(times, math.inf)
+        if at < self._world.seconds:
+            self._at(at, self._arrive, (terms, times))
+
+    def _arrive(self, source: tuple[ScheduledModel, Iterator[float]]) -> None:
+        terms, now = source[0], self._now
+        self._await_arrival(*source)
+        request = JobSpec(next(self._order), terms.name, now, now + terms.deadline_s, terms.priority)
+        tally = self._tally(request)
+        tally.offered += 1
+        answer = self._scheduler.offer(request)
+        if isinstance(answer, Refusal):
+            tally.refusals[answer.reason] += 1
+            return
+        replica = Replica(terms.name, answer.device)
+        work = self._work[request.id] = Work(request, replica, self._world.truth.solo[replica])
+        lane = self._devices.lanes[answer.device]
+        urgency = (0, now) if self._world.settings.policy == "fifo" else (request.priority, request.deadline)
+        heapq.heappush(lane.unprepared, (*urgency, request.id, work))
+        self._feed_workers(lane)
+
+    def _feed_workers(self, lane: ModelledLane) -> None:
+        while lane.idle_workers and lane.unprepared:
+            work = heapq.heappop(lane.unprepared)[-1]
+            if not work.withdrawn:
+                lane.idle_workers -= 1
+                prepare_s = self._jittered(work.solo.prepare_s, self._world.host_noise)
+                self._at(self._now + prepare_s, self._prepared, (work, prepare_s))
+
+    def _prepared(self, done: tuple[Work, float]) -> None:
+        work, prepare_s = done
+        lane = self._devices.lanes[work.replica.device]
+        work.prepared = True
+        lane.idle_workers += 1
+        self._devices.count_host_traffic(work)
+        self._scheduler.prepared(work.request.id, self._now, prepare_s)
+        self._feed_workers(lane)
+        self._start_next(lane)
+
+    def _decide(self) -> float:
+        while True:
+            grants, drops, wake_at = self._scheduler.decide()
+            for id in drops:
+                self._drop(self._work[id])
+            if not grants:
+                return math.inf if wake_at is None else wake_at
+            for id in grants:
+                lane = self._devices.lanes[self._work[id].replica.device]
+                lane.granted.append(self._work[id])
+                self._start_next(lane)
+
+    def _drop(self, work: Work) -> None:
+        del self._work[work.request.id]
+        work.withdrawn = True
+        self._tally(work.request).dropped += 1
+
+    def _start_next(self, lane: ModelledLane) -> None:
+        while lane.running is None and (work := next((work for work in lane.granted if work.prepared), None)):
+            lane.granted.remove(work)
+            if work.request.deadline <= self._now:
+                self._scheduler.remove(work.request.id)
+                self._drop(work)
+                continue
+            work.started_at, work.left_s = self._now, self._jittered(work.solo.run_s, self._world.noise)
+            lane.running = work
+            self._devices.retime(self._now)
+            self._scheduler.started(work.request.id, self._now)
+
+    def _finish_runs(self) -> None:
+        now = self._now
+        ended = [lane for lane in self._devices.lanes.values() if lane.ends_at <= now]
+        for lane in ended:
+            work, lane.running = lane.running, None
+            assert work is not None
+            self._scheduler.finished(work.request.id, now, now - work.started_at)
+            self._at(now + self._jittered(work.solo.finish_s, self._world.host_noise), self._reply, work)
+        self._devices.retime(now)
+        for lane in ended:
+            self._start_next(lane)
+
+    def _reply(self, work: Work) -> None:
+        request = self._work.pop(work.request.id).request
+        self._scheduler.completed(request.id, self._now)
+        tally = self._tally(request)
+        tally.latencies.append(self._now - request.arrived)
+        tally.on_time += self._now <= request.deadline
+
+    def _change(self, change: Change) -> None:
+        self._devices.retime(self._now)
+        for device, speed in change.speed.items():
+            self._devices.lanes[device].speed = speed
+        if change.outside_gbps is not None:
+            self._devices.outside_gbps = change.outside_gbps
+        self._devices.retime(self._now)
+
+    def _read_meter(self, _: None) -> None:
+        self._scheduler.observe_bandwidth(self._devices.take_traffic_gb(self._now) / _METER_INTERVAL_S)
+        if self._now + _METER_INTERVAL_S < self._world.seconds:
+            self._at(self._now + _METER_INTERVAL_S, self._read_meter, None)

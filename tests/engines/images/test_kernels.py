@@ -1,0 +1,185 @@
+"""The compiled kernels against the NumPy code, on seeded random cases."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from engines.core.engine import Shortlist
+from engines.core.payloads import Options, RawFrame
+from engines.core.plan import ImageInput, TensorSpec, YoloHead, YoloLevel
+from engines.core.tensors import TensorBuffer, row_bytes, size_bytes
+from engines.images import kernels
+from engines.images.compiled import CompiledHead, CompiledPlaneWriter, CompiledWriter
+from engines.images.fitting import FittedImage
+from engines.images.inputs import InputWriter
+from engines.tasks.processor import Processor
+from engines.tasks.yolo.head_reader import HeadReader
+from tests.boxes import match_boxes
+from tests.engines.images.samples import artifact, slot_for, store
+
+HEAD_LAYOUTS = [("float16", "chw16"), ("float32", "linear"), ("float16", "dla_linear"), ("float16", "chw32")]
+
+
+def input_of(height, width, scale=None, **settings):
+    image = ImageInput(height=height, width=width, fit="letterbox", **settings)
+    dtype, shape = "int8" if scale else "float16", (1, image.channels, height, width)
+    return image, TensorSpec(name="images", shape=shape, dtype=dtype, layout="dla_hwc4", scale=scale)
+
+
+def random_head(random, dtype="float16", layout="chw16", classes=3):
+    height, width = random.integers(1, 60, 2).tolist()
+    levels, outputs = [], []
+    for stride in (8, 16, 32)[: random.integers(1, 4)]:
+        anchors = random.uniform(1, 3, (random.integers(1, 5), 2)) * stride
+        shape = (1, len(anchors) * (5 + classes), -(-height // stride), -(-width // stride))
+        levels.append(YoloLevel(tensor=f"s{stride}", stride=stride, anchors=anchors))
+        outputs.append(TensorSpec(name=f"s{stride}", shape=shape, dtype=dtype, layout=layout))
+    image = ImageInput(height=height, width=width, fit="letterbox")
+    return artifact(image, outputs, "yolo_head", head=YoloHead(levels=levels), class_count=classes)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_inputs_have_the_same_bits_and_padding_is_left_alone(library, seed):
+    random = np.random.default_rng(seed)
+    for case in range(30):
+        height, width = random.integers(1, 70, 2).tolist() if case > 1 else (1, 1)
+        image, spec = input_of(height, width, random.uniform(0.005, 0.03) if case % 2 else None)
+        rows, columns = random.integers(1, (height + 1, width + 1)).tolist() if case % 5 else (1, 1)
+        top, left = random.integers(0, (height - rows + 1, width - columns + 1)).tolist()
+        pixels = random.integers(0, 256, (rows, columns, 3), dtype=np.uint8)
+        fitted = FittedImage(pixels[:, ::-1] if case % 7 == 0 else pixels, case % 4 > 1, top, left, columns, rows)
+        pitch = row_bytes(spec, random.choice([1, 32, 64]).item())
+        ours, expected = (TensorBuffer(spec, np.full(size_bytes(spec, pitch), 7, np.uint8), pitch, True) for _ in "ab")
+        CompiledWriter.matching(library, image, spec).write(fitted, ours)
+        InputWriter(image, spec).write(fitted, expected)
+        np.testing.assert_array_equal(ours.memory, expected.memory)
+
+
+def test_fp32_planes_are_the_same_to_the_last_bit_but_one(library):
+    random = np.random.default_rng(0)
+    for case in range(60):
+        height, width = random.integers(1, 70, 2).tolist()
+        image = ImageInput(height=height, width=width, fit="letterbox", std=(0.5 + case % 2 / 2,) * 3)
+        spec = TensorSpec(name="images", shape=(1, 3, height, width), dtype="float32")
+        rows, columns = random.integers(1, (height + 1, width + 1)).tolist()
+        top, left = random.integers(0, (height - rows + 1, width - columns + 1)).tolist()
+        pixels = random.integers(0, 256, (rows, columns, 3), dtype=np.uint8)
+        fitted = FittedImage(pixels, case % 4 > 1, top, left, columns, rows)
+        ours, expected = TensorBuffer.allocate(spec), TensorBuffer.allocate(spec)
+        CompiledPlaneWriter.matching(library, image, spec).write(fitted, ours)
+        InputWriter(image, spec).write(fitted, expected)
+        np.testing.assert_array_max_ulp(ours.read(), expected.read(), 1)
+    for settings in ({"mean": (0.5,) * 3}, {"std": (1, 1, 2)}):
+        assert CompiledPlaneWriter.matching(library, image.model_copy(update=settings), spec) is None
+
+
+@pytest.mark.parametrize("scale", [None, 1 / 127])
+@pytest.mark.parametrize("settings", [{"mean": (0.5,) * 3}, {"mean": (9,) * 3}, {"std": (1, 1, 2)}, {"channels": 1}])
+def test_inputs_that_one_factor_cannot_give_are_left_to_numpy(library, scale, settings):
+    assert CompiledWriter.matching(library, *input_of(4, 4, scale, **settings)) is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("dtype", "layout"), HEAD_LAYOUTS)
+def test_detections_are_the_same(library, dtype, layout, seed):
+    random, boxes = np.random.default_rng([seed, *layout.encode()]), 0
+    few = random.integers(1, 4, 20).tolist()  # so that boxes of one class overlap
+    for case, classes in enumerate([1, 200, *random.integers(1, 201, 10).tolist(), *few]):
+        model = random_head(random, dtype, layout, classes)
+        slot, rows = slot_for(model.plan, uncached=random.random() < 0.5), []
+        for buffer in slot.outputs.values():
+            logits = random.normal(-1, 2, buffer.spec.shape)
+            odd = random.random(logits.shape) < 0.1 / (5 + classes)
+            logits[odd] = random.choice([np.nan, np.inf, -np.inf, 0, 1e-6], odd.sum())
+            store(buffer, logits)
+            by_anchor = buffer.read().reshape(-1, 5 + classes, logits[0, 0].size)
+            rows.append(by_anchor.transpose(0, 2, 1).reshape(-1, 5 + classes))
+        if case % 3 == 2:
+            rows = np.concatenate(rows)
+            positions = np.flatnonzero(random.random(len(rows)) < 0.7).astype(np.int32)
+            slot.shortlist = Shortlist(positions, rows[positions].astype(dtype))
+        options = Options(
+            conf=random.choice([0, 0.001, 0.25, 0.25, 0.8, 1]).item(),
+            iou=random.choice([0, 0.45, 0.45, 0.7, 1]).item(),
+            max_det=random.choice([1, 20, 300]).item(),
+            classes=tuple(random.integers(-1, classes + 2, classes).tolist()) if random.random() < 0.3 else None,
+            multi_label=random.random() < 0.5,
+            max_candidates=random.choice([1, 10, 600, 600]).item(),
+        )
+        width, height = random.integers(1, 90, 2).tolist() if case else (1, 1)
+        ours, reference = Processor(model), Processor(model, compiled=False)
+        prepared = ours.prepare(RawFrame(bytes(width * height * 3), width, height, "rgb"))
+        result, expected = (processor.finish(prepared, slot, options) for processor in (ours, reference))
+        assert len(result.scores) == len(expected.scores)
+        assert match_boxes(expected, result, pixels=0.002, score=1e-6).matched == len(expected.scores)
+        assert (np.diff(result.scores) <= 0).all()
+        assert (result.width, result.height, result.class_ids.dtype) == (width, height, expected.class_ids.dtype)
+        boxes += len(result.scores)
+    assert boxes > 0
+
+
+def test_a_pipeline_calls_the_kernels_unless_told_not_to(library, monkeypatch):
+    model, calls = random_head(np.random.default_rng(0)), []
+    slot = slot_for(model.plan)
+    slot.inputs["images"] = TensorBuffer.allocate(input_of(model.plan.image.height, model.plan.image.width)[1])
+    for compiled in (False, True):
+        processor = Processor(model, compiled=compiled)
+        prepared = processor.prepare(RawFrame(bytes(3), 1, 1, "rgb"))
+        processor.load(prepared, slot, Options())
+        with monkeypatch.context() as patch:
+            patch.setattr(CompiledWriter, "write", lambda *_: calls.append("in"))
+            patch.setattr(CompiledHead, "detections", lambda *_: calls.append("out"))
+            processor.load(prepared, slot, Options())
+            processor.finish(prepared, slot, Options())
+        assert calls == ["in", "out"] * compiled
+
+
+def test_inputs_that_do_not_fit_never_reach_c(library):
+    image, spec = input_of(4, 8)
+    writer, buffer = CompiledWriter.matching(library, image, spec), TensorBuffer.allocate(spec)
+    fitted = FittedImage(np.zeros((4, 8, 3), np.uint8), False, 0, 0, 8, 4)
+    for wrong in ({"top": 1}, {"left": -1}, {"pixels": fitted.pixels[..., :2]}, {"pixels": np.zeros((4, 9, 3), "u1")}):
+        with pytest.raises(ValueError, match="cannot be written"):
+            writer.write(replace(fitted, **wrong), buffer)
+    for wrong in (replace(buffer, row_pitch=32), replace(buffer, memory=np.zeros(257, np.uint8)[1:])):
+        with pytest.raises(ValueError, match="too few or misaligned"):
+            writer.write(fitted, wrong)
+    assert not buffer.memory.any()
+
+
+def test_heads_that_do_not_fit_never_reach_c(library):
+    plan = random_head(np.random.default_rng(0)).plan
+    reader = HeadReader(plan.head, 3, {spec.name: spec.shape for spec in plan.outputs})
+    head, fitted = (
+        CompiledHead(library, plan.head, 3, reader),
+        FittedImage(np.zeros((1, 1, 3), np.uint8), False, 0, 0, 1, 1),
+    )
+    _, channels, height, width = plan.outputs[0].shape
+    for shape, shortlist, words in [
+        ((1, channels - 1, height, width), None, "does not hold"),
+        ((1, channels, height + 1, width), None, "The outputs have"),
+        (None, Shortlist(np.array([0, 1]), np.zeros((1, 8))), "cannot have"),
+        (None, Shortlist(np.array([-1]), np.zeros((1, 8))), "outside"),
+        (None, Shortlist(np.array([reader.geometry.shape[1]]), np.zeros((1, 8))), "outside"),
+    ]:
+        slot = slot_for(plan)
+        slot.shortlist = shortlist
+        if shape:
+            slot.outputs["s8"] = TensorBuffer.allocate(plan.outputs[0].model_copy(update={"shape": shape}))
+        with pytest.raises(ValueError, match=words):
+            head.detections(slot, fitted, plan.image, Options())
+
+
+def test_a_library_that_is_missing_stale_or_broken_is_explained_and_not_used(tmp_path, monkeypatch):
+    monkeypatch.delenv("ABREAST_KERNELS", raising=False)
+    monkeypatch.setattr(kernels, "SOURCE", tmp_path / "kernels.c")
+    monkeypatch.setattr(kernels, "_load", kernels._load.__wrapped__)
+    kernels.SOURCE.write_text("/* one version */")
+    assert "were not built" in kernels.absence()
+    kernels.library_path().write_bytes(b"no library")
+    assert "do not load" in kernels.absence()
+    kernels.SOURCE.write_text("/* the next */")
+    assert "from another source" in kernels.absence()
+    assert kernels.absence().endswith(kernels.REMEDY)
+    assert kernels.library() is None

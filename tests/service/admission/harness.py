@@ -1,0 +1,88 @@
+"""A scheduler with a clock that the test moves, and short ways to describe its models. Times here are milliseconds."""
+
+import itertools
+
+from service.admission.interface import (
+    Admission,
+    CostEstimates,
+    JobSpec,
+    Replica,
+    ScheduledModel,
+    SchedulerSettings,
+    SoloCost,
+)
+from service.admission.scheduler import Scheduler
+from service.tools.simulator.world import Arrivals, World
+
+
+def model(name, devices, run, *, prepare=0, deadline=1000, priority=2, slowdown=1.0, demand=30, **limits):
+    terms = ScheduledModel(name, tuple(devices.split()), deadline / 1e3, priority, **limits)
+    return terms, SoloCost(run / 1e3, demand, prepare / 1e3), slowdown
+
+
+def beliefs_of(models, *, profiled=True):
+    solo = {Replica(terms.name, device): cost for terms, cost, _ in models for device in terms.devices}
+    slowed = {terms.name: slowdown for terms, _, slowdown in models}
+    pairs = {(a, frozenset([b])): slowed[a.model] for a, b in itertools.permutations(solo, 2) if a.device != b.device}
+    return CostEstimates(solo, 150, pairs if profiled else {})
+
+
+def world(models, rates, *, seconds=2, settings=None, profiled=True, **more):
+    """A plain rate is Poisson."""
+    arrivals = {name: rate if isinstance(rate, Arrivals) else Arrivals("poisson", rate) for name, rate in rates.items()}
+    terms, believed = [each[0] for each in models], beliefs_of(models, profiled=profiled)
+    return World(terms, beliefs_of(models), believed, arrivals, seconds, settings or SchedulerSettings(), **more)
+
+
+class Harness:
+    def __init__(self, *models, **settings):
+        self.now = 5_000_000.0  # seconds, as a monotonic clock reads after two months
+        self.terms = {terms.name: terms for terms, _, _ in models}
+        self.scheduler = Scheduler(
+            list(self.terms.values()), beliefs_of(models), SchedulerSettings(**settings), lambda: self.now
+        )
+        self._ids = itertools.count(1)
+        self.last_id = 0
+
+    def wait(self, ms):
+        self.now += ms / 1e3
+
+    def offer(self, name, *, deadline=None, priority=None, megapixels=None):
+        terms, self.last_id = self.terms[name], next(self._ids)
+        allowed_s = terms.deadline_s if deadline is None else deadline / 1e3
+        request = JobSpec(self.last_id, name, self.now, self.now + allowed_s, priority or terms.priority, megapixels)
+        return self.scheduler.offer(request)
+
+    def admit(self, name, *, prepared=True, **terms):
+        answer = self.offer(name, **terms)
+        assert isinstance(answer, Admission), answer
+        if prepared:
+            self.scheduler.prepared(self.last_id, self.now, 0)
+        return self.last_id
+
+    def grants(self):
+        return self.scheduler.decide().grants
+
+    def start(self, name, **terms):
+        job = self.admit(name, **terms)
+        assert self.grants() == [job]
+        self.scheduler.started(job, self.now)
+        return job
+
+    def finish(self, job, after, *, reply=0):
+        self.wait(after)
+        self.scheduler.finished(job, self.now, after / 1e3)
+        self.wait(reply)
+        self.scheduler.completed(job, self.now)
+
+    def serve(self, name, run, *, prepare=0, reply=0, **terms):
+        """One request from its arrival to its reply, with these true times."""
+        job = self.admit(name, prepared=False, **terms)
+        self.wait(prepare)
+        self.scheduler.prepared(job, self.now, prepare / 1e3)
+        assert self.grants() == [job]
+        self.scheduler.started(job, self.now)
+        self.finish(job, run, reply=reply)
+
+    def replica(self, name):
+        return next(replica for replica in self.scheduler.snapshot().replicas if replica.model == name)

@@ -1,0 +1,81 @@
+"""Executors, a generator, a counter and a clock for the profiler, with slowdowns that a test knows exactly."""
+
+import random
+
+from service.telemetry.board import Board
+from service.tools.profiler.executors import LoadedReplica, Run
+from service.tools.profiler.measurement import Method, measure_profile
+
+ORIN = Board(name="Orin", is_jetson=True, peak_gbps=200.0, power_mode="MAXN")
+IDLE_GBPS = 2.0
+
+
+class Machine:
+    """A run slows by 1% for each GB/s of others' traffic, and by `core_sharing` beside the generator at any level."""
+
+    description = "a modelled generator"
+
+    def __init__(self, models, *, noise=0.0, core_sharing=1.0, capacity_gbps=1000.0, seed=0):
+        self.models = models  # label: (run_s, GB/s)
+        self.noise, self.core_sharing, self.capacity_gbps = noise, core_sharing, capacity_gbps
+        self.chance = random.Random(seed)
+        self.now, self.level, self.running = 0.0, None, {}
+        devices = dict.fromkeys(label.split("@")[1] for label in models)
+        self.executors = [Lane(self, device) for device in devices]
+
+    def profile(self, board=ORIN, counter=None, progress=lambda *_: None, **method):
+        method = Method(**{"seconds": 20, **method})
+        return measure_profile(self.executors, self, board, method, counter=counter, progress=progress, clock=self)
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+        for label, lane in self.running.items():
+            slowdown = 1 + (self._traffic() - self.models[label][1]) / 100
+            lane.run_until(
+                self.now, self.models[label][0] * slowdown * (1 if self.level is None else self.core_sharing)
+            )
+
+    def counter(self):
+        return min(self.capacity_gbps, IDLE_GBPS + self._traffic())
+
+    def start(self, level):
+        self.level = level
+
+    def stop(self):
+        gbps, self.level = 40 * self.level, None
+        return gbps
+
+    def peak_gbps(self, seconds):
+        self.sleep(seconds)
+        return 50.0
+
+    def _traffic(self):
+        return 40 * (self.level or 0) + sum(self.models[label][1] for label in self.running)
+
+
+class Lane:
+    def __init__(self, machine, device):
+        self.machine, self.device = machine, device
+        self.subjects = [
+            LoadedReplica(label.split("@")[0], device, "modelled", "key", "fp16", 50, run_s, 8e7, prepare_s=0.002)
+            for label, (run_s, _) in machine.models.items()
+            if label.endswith(f"@{device}")
+        ]
+
+    def start(self, model, period_s):
+        assert self not in self.machine.running.values(), "two models on one device"
+        self.label, self.period_s, self.free_at, self.runs = f"{model}@{self.device}", period_s, self.machine.now, []
+        self.luck = self.machine.chance.lognormvariate(0, self.machine.noise)
+        self.machine.running[self.label] = self
+
+    def run_until(self, now, run_s):
+        while self.free_at < now:
+            self.runs.append(Run(self.free_at, self.free_at + run_s * self.luck))
+            self.free_at += max(run_s * self.luck, self.period_s)
+
+    def stop(self):
+        del self.machine.running[self.label]
+        return self.runs
