@@ -197,7 +197,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
             first, second = engine.slots
             (pixels,) = first.inputs.values()
             second.inputs[pixels.spec.name].memory[:] = pixels.memory
-            second.objectness_floor = first.objectness_floor
+            second.score_floor = first.score_floor
             name = next(name for name, array in same.host.items() if array.dtype == np.uint8)
             same.host[name][...] = pixels.blocks[0]
             same.infer(name)

@@ -35,6 +35,7 @@ from engines.images.header import read_header
 from engines.images.memory import POOLED_FROM_BYTES, BufferPool, keep_large_buffers
 from engines.tasks.processor import Processor
 from tests.boxes import Agreement, box_rows, match_boxes
+from tests.numpy_processor import numpy_processor
 
 ROUNDS = 5
 ORDER = random.Random(1)
@@ -70,7 +71,7 @@ class Abreast:
             inputs = tuple(spec.model_copy(update={"dtype": "int8", "scale": 1 / 127}) for spec in plan.inputs)
             plan = plan.model_copy(update={"inputs": inputs})
         self.artifact = Artifact(plan=plan, folder=folder)
-        self.processor = Processor(self.artifact, compiled=compiled)
+        self.processor = Processor(self.artifact) if compiled else numpy_processor(self.artifact)
         self._network = open_session(folder / DEVICE_GRAPH_FILE)
         buffers = [
             {spec.name: replace(TensorBuffer.allocate(spec), uncached=target == "dla") for spec in specs}

@@ -42,7 +42,7 @@ def assert_found_the_scene(reply):
     assert_shows_the_scene(reply.json()["detections"])
 
 
-def assert_problem(reply, status, code, *words):
+def assert_error(reply, status, code, *words):
     assert (reply.status_code, reply.headers["content-type"]) == (status, "application/json"), reply.text
     assert reply.json()["code"] == code
     for word in words:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from service.config.schema import Config, LimitsConfig, ModelConfig, ServerConfig, load_config
+from service.config.schema import Config, LimitsConfig, ModelConfig, ServerConfig
+from service.models.selection import load_config
 from service.tools.simulator.scenario import load_scenario
 from tests import graphs
 from tests.scenes import PICTURE, distinct_pictures, shapes_table

@@ -1,7 +1,7 @@
 """ONNX in, plan out."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
@@ -16,8 +16,8 @@ from engines.graph.network import Network, Runner
 from engines.graph.opsets import TENSORRT_OPSET, lower_opset
 from engines.graph.partition import NOT_WORTH_CROSSING, Cut, cut_for_dla
 from engines.graph.rewrites import rewrite_for_dla
-from engines.tasks.recognition import Interpretation, drop_final_softmax, read_task
-from engines.tasks.yolo.head_search import append_decoding
+from engines.tasks.recognition import read_task
+from engines.tasks.registry import TASKS
 
 LEAST_DLA_SHARE = 0.2  # of the multiply-adds: below it, a "DLA model" would really be a CPU model
 _SLOW_FP16 = (
@@ -67,10 +67,10 @@ def draft_plan(
     network, lifted = load_network(build_config)
     lower_opset(network)
     interpretation = read_task(network, build_config)
-    cut, notes = Cut(network), []
+    task, cut, notes = TASKS[interpretation.task], Cut(network), []
     if target == "dla":
         notes = rewrite_for_dla(network)
-        cut, interpretation = _cut(network, interpretation, rejected)
+        cut, interpretation = task.cut_for_dla(network, interpretation, partial(_cut, rejected=rejected))
     device = cut.device
     if (stuck := lower_opset(device)) and target != "cpu":
         notes.append(
@@ -80,7 +80,8 @@ def draft_plan(
     device_macs, total_macs = total_multiply_adds(device), total_multiply_adds(network)
     int8 = Quantisation()
     if precision == "int8" and (target != "dla" or _enough(device_macs, total_macs)):
-        int8 = quantise(network, device, interpretation, build_config, lifted, target, head_only)
+        objective = task.calibration_objective(network, interpretation)
+        int8 = quantise(network, device, objective, build_config, lifted, target, head_only)
     warnings = [_SLOW_FP16] if target == "dla" and precision == "fp16" else [_HEAD_ONLY] * head_only
     if target == "dla":
         inputs = tuple(layouts.dla_input(device, name, int8.scales.get(name)) for name in device.inputs)
@@ -134,17 +135,10 @@ def _enough(device_macs: int, total_macs: int) -> bool:
     return device_macs > 0 and device_macs >= LEAST_DLA_SHARE * total_macs
 
 
-def _cut(network: Network, interpretation: Interpretation, rejected: Mapping[str, str]) -> tuple[Cut, Interpretation]:
-    if interpretation.task == "classify" and drop_final_softmax(network):
-        interpretation = replace(interpretation, decoding="logits")
+def _cut(network: Network, rejected: Mapping[str, str]) -> Cut:
     if unknown := sorted(set(rejected) - {node.name for node in network.nodes}):
         raise BuildError(
             f"TensorRT rejects {', '.join(unknown)}, which the graph has no node for, so there is no place to cut. "
             "Run this model on the GPU."
         )
-    cut = cut_for_dla(network, rejected)
-    if cut.tail and interpretation.head:
-        # The fast decoding reads the device's own buffers, and here some of the head is computed on the CPU.
-        append_decoding(network, interpretation.head.levels)
-        return cut_for_dla(network, rejected), replace(interpretation, decoding="yolo_rows", head=None)
-    return cut, interpretation
+    return cut_for_dla(network, rejected)

@@ -13,10 +13,10 @@ AnyEngine = TypeVar("AnyEngine", bound="Engine")
 
 @dataclass(frozen=True)
 class Shortlist:
-    """Rows of a YOLO head that the device picked: at least all whose objectness passes the slot's floor."""
+    """The rows of the outputs that the device ranks highest: at least all whose score passes the slot's floor."""
 
-    positions: Array  # K integers, counted over level, anchor, y, x in that order
-    logits: Array  # K x (5 + classes)
+    positions: Array  # K integers, counted as the task counts its rows
+    logits: Array  # K rows
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class Slot:
 
     inputs: dict[str, TensorBuffer]
     outputs: dict[str, TensorBuffer]
-    objectness_floor: float = -math.inf  # a logit, set with the inputs: head rows at or under it will not be read
+    score_floor: float = -math.inf  # set with the inputs: rows that score no more than this will not be read
     shortlist: Shortlist | None = None  # where `wait` sets it, it replaces the outputs, which are then stale
 
 

@@ -1,4 +1,4 @@
-"""What goes into a model's pipeline and what comes out."""
+"""What goes into a model and what comes out."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -40,25 +40,29 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Detections:
-    """Best first, in pixels of the upright image."""
+class ImageResult:
+    """What a task found in an image of this upright size."""
 
     width: int
     height: int
+
+
+@dataclass(frozen=True)
+class Detections(ImageResult):
+    """Best first, in pixels of the upright image."""
+
     boxes: Array  # N x 4 float32: x1, y1, x2, y2
     scores: Array
     class_ids: Array
 
 
 @dataclass(frozen=True)
-class Classes:
+class Classes(ImageResult):
     """Best first."""
 
-    width: int
-    height: int
     scores: Array
     class_ids: Array
 
 
 Payload = EncodedImage | RawFrame | Tensors
-Result = Detections | Classes | Tensors
+Result = ImageResult | Tensors

@@ -10,7 +10,7 @@ from engines.core.engine import Engine, Shortlist, Slot
 from engines.core.errors import DeviceFault, DeviceUnavailable
 from engines.core.plan import Artifact
 from engines.gpu.driver import CudaError, import_pycuda
-from engines.gpu.manifest import OBJECTNESS, Manifest
+from engines.gpu.manifest import SCORE_COLUMN, Manifest
 from engines.gpu.memory import Mirror
 from engines.gpu.network import LoadedNetwork
 from engines.gpu.replay import CudaGraph
@@ -120,7 +120,7 @@ class GpuEngine(Engine):
             self._compute.wait(run.done)
             if run.shortlist is None:
                 return
-            if float(run.shortlist.logits[-1, OBJECTNESS]) <= slot.objectness_floor:
+            if float(run.shortlist.logits[-1, SCORE_COLUMN]) <= slot.score_floor:
                 slot.shortlist = run.shortlist
                 return
             # Even the weakest row passes, so rows that were left out may pass too.

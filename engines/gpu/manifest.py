@@ -9,7 +9,7 @@ from engines.core.plan import Record, TensorSpec
 ENGINE_FILE = "model.engine"
 MANIFEST_FILE = "engine.json"
 VERSION = 1
-OBJECTNESS = 4  # its place in a row of the shortlist
+SCORE_COLUMN = 4  # by which the rows of the shortlist are ranked
 
 
 class Binding(Record):
@@ -22,7 +22,7 @@ class Manifest(Record):
     tensorrt: str
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
-    shortlist: tuple[Binding, ...] = ()  # positions and logits, by falling objectness
+    shortlist: tuple[Binding, ...] = ()  # positions and logits, by falling score
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")

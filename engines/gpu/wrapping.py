@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from engines.core.plan import ImageInput, Plan, TensorSpec, YoloHead
 from engines.core.tensors import Array
-from engines.gpu.manifest import OBJECTNESS, Binding
+from engines.gpu.manifest import SCORE_COLUMN, Binding
 
 SHORTLIST_ROWS = 512
 
@@ -107,7 +107,7 @@ def _pick_rows(editor: _Editor, head: YoloHead, outputs: dict[str, Binding]) -> 
 
     flat = [editor.node("Reshape", level.tensor, _shape(1, -1)) for level in levels]
     values = editor.node("Concat", *flat, axis=1) if len(flat) > 1 else flat[0]
-    objectness = editor.node("Gather", values, starts + OBJECTNESS * steps, axis=1)
+    objectness = editor.node("Gather", values, starts + SCORE_COLUMN * steps, axis=1)
     best = (editor.name("objectness"), editor.name("rows"))
     if editor.opset < 10:
         editor.node("TopK", objectness, outputs=best, axis=1, k=SHORTLIST_ROWS)

@@ -7,7 +7,7 @@ network is then tried with wider and narrower scales, and keeps those that chang
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,6 @@ from engines.core.tensors import Array
 from engines.graph.network import Network, Node, Runner
 from engines.graph.sharing import STEPS, Group, activation_after
 from engines.images.header import IMAGE_SUFFIXES
-from engines.tasks.recognition import Interpretation
-from engines.tasks.yolo.head_search import append_decoding
 
 MOST_IMAGES = 200
 TRIAL_IMAGES = 16
@@ -30,6 +28,19 @@ THREADS = max(1, (os.cpu_count() or 1) // 2)
 # A histogram has a bin for each value of a float's upper 16 bits, so one pass needs no range beforehand.
 _BIN_CENTRES = ((np.arange(1 << 16, dtype=np.uint32) << 16) | 0x8000).view(np.float32)
 _LEAST_RANGE = 1e-3  # for a tensor that was all zeros
+
+
+def squared_error(result: Array, exact: Array) -> float:
+    return float(np.square(result - exact).sum())
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a calibration keeps close: the first output of this network, by this distance, on images fitted so."""
+
+    network: Network
+    image: ImageInput | None
+    distance: Callable[[Array, Array], float] = squared_error
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -53,18 +64,16 @@ def spread_over(files: Sequence[Path], most: int) -> list[Path]:
     return [files[index * len(files) // count] for index in range(count)]
 
 
-def calibrate(
-    network: Network, interpretation: Interpretation, groups: Sequence[Group], files: Sequence[Path]
-) -> list[float]:
+def calibrate(network: Network, objective: Objective, groups: Sequence[Group], files: Sequence[Path]) -> list[float]:
     """A scale for each group. The groups are in the order in which the network computes them."""
-    image = interpretation.image
+    image = objective.image
     assert image is not None
     sources = [name for group in groups for name in group.sources]
     histograms = _histograms(network, sources, (_load(path, image) for path in files))
     consumers = network.consumers()
     ranges = [_least_error_range({name: histograms[name] for name in group.sources}, consumers) for group in groups]
 
-    trial = _Trial(network, interpretation, [_load(path, image) for path in spread_over(files, TRIAL_IMAGES)])
+    trial = _Trial(objective, [_load(path, image) for path in spread_over(files, TRIAL_IMAGES)])
     scales = []
     for stage in _stages(network, groups):
         options = [[min(ranges[i][0] * widening, ranges[i][1]) / STEPS for i in stage] for widening in WIDENINGS]
@@ -132,11 +141,8 @@ def _stages(network: Network, groups: Sequence[Group]) -> list[list[int]]:
 class _Trial:
     """Measures how far the results move when some tensors are rounded."""
 
-    def __init__(self, network: Network, interpretation: Interpretation, inputs: list[Array]) -> None:
-        self._network = network.copy()
-        if interpretation.head:
-            append_decoding(self._network, interpretation.head.levels)
-        self._decoding = interpretation.decoding
+    def __init__(self, objective: Objective, inputs: list[Array]) -> None:
+        self._network, self._distance = objective.network, objective.distance
         self._inputs = inputs
 
     def errors(self, groups: Sequence[Group], options: Sequence[Sequence[float]]) -> Array:
@@ -183,16 +189,3 @@ class _Trial:
                 nodes += [stored, whole, real]
                 renamed[name] = real.outputs[0]
         return replace(network, nodes=nodes)
-
-    def _distance(self, result: Array, exact: Array) -> float:
-        if not self._decoding.startswith("yolo"):
-            return float(np.square(result - exact).sum())
-        if self._decoding == "yolo_columns":
-            rows, true_rows = result[0].T, exact[0].T
-            scores, true_scores = rows[:, 4:], true_rows[:, 4:]
-        else:
-            likely = np.maximum(result[0, :, 4], exact[0, :, 4]) > 0.01
-            rows, true_rows = result[0, likely], exact[0, likely]
-            scores, true_scores = rows[:, 4:5] * rows[:, 5:], true_rows[:, 4:5] * true_rows[:, 5:]
-        shifts = (rows[:, :4] - true_rows[:, :4]) / np.maximum(np.tile(true_rows[:, 2:4], 2), 1)
-        return float(np.square(scores - true_scores).sum() + np.square(shifts * true_scores.max(1)[:, None]).sum())

@@ -8,13 +8,12 @@ from fnmatch import fnmatchcase
 from engines.core.devices import DeviceKind
 from engines.core.errors import ModelError
 from engines.core.plan import BuildConfig
-from engines.graph.calibration import MOST_IMAGES, calibrate, image_files, spread_over
+from engines.graph.calibration import MOST_IMAGES, Objective, calibrate, image_files, spread_over
 from engines.graph.costs import multiply_adds
 from engines.graph.network import RESHAPES, Network, Node
 from engines.graph.rules import FP16_ONLY, PRODUCTS
 from engines.graph.scale_cache import read_scale_cache
 from engines.graph.sharing import STEPS, Group, activation_after, real_tensors, scale_groups, silus
-from engines.tasks.recognition import Interpretation
 
 SILU_FLOOR = 5.0  # SiLU is still -0.03 at -5, so its input needs this range however small its output is
 _AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
@@ -31,7 +30,7 @@ class Quantisation:
 def quantise(
     network: Network,
     device: Network,
-    interpretation: Interpretation,
+    objective: Objective,
     build_config: BuildConfig,
     lifted: Mapping[str, float],
     target: DeviceKind,
@@ -41,7 +40,7 @@ def quantise(
 
     With `head_only`, no layer stays FP16 for the sake of accuracy but the head and those that the user names.
     """
-    head = set() if interpretation.task == "raw" else _head_nodes(network)
+    head = set() if objective.image is None else _head_nodes(network)
     required = head | _named_nodes(network, build_config.fp16_layers)
     sensitive = set() if head_only else _before_head(network, head) | _gates(network)
     layers = _int8_layers(network, device, required | sensitive) or _int8_layers(network, device, required)
@@ -59,19 +58,19 @@ def quantise(
     if source is not None and not source.exists():
         raise ModelError(f"The calibration {source} does not exist. Give a folder of images or a TensorRT cache.")
     if source is not None and source.is_dir():
-        if interpretation.image is None:
+        if objective.image is None:
             raise ModelError(
                 'A model with the task "raw" takes no images, so it cannot be calibrated on a folder. '
                 "Give a TensorRT calibration cache or a Q/DQ model."
             )
         files = spread_over(image_files(source), MOST_IMAGES)
-        scales = _bounded_scales(network, interpretation, groups)
+        scales = _bounded_scales(network, objective, groups)
         rest = [group for group in groups if group.tensors[0] not in scales]
-        for group, scale in zip(rest, calibrate(network, interpretation, rest, files), strict=True):
+        for group, scale in zip(rest, calibrate(network, objective, rest, files), strict=True):
             scales.update(dict.fromkeys(group.tensors, scale))
         origin = f"{len(files)} calibration image{'s' * (len(files) > 1)}"
     else:
-        scales = _complete(network, interpretation, groups, read_scale_cache(source) if source else lifted)
+        scales = _complete(network, objective, groups, read_scale_cache(source) if source else lifted)
         origin = "the calibration cache" if source else "the model's Q/DQ nodes"
 
     int8 = [node for node in layers if all(name in scales for name in _tensors(network, node))]
@@ -149,10 +148,10 @@ def _gates(network: Network) -> set[Node]:
     return products - {product for _, product in silus(network)}
 
 
-def _bounded_scales(network: Network, interpretation: Interpretation, groups: Sequence[Group]) -> dict[str, float]:
+def _bounded_scales(network: Network, objective: Objective, groups: Sequence[Group]) -> dict[str, float]:
     """For groups whose range is known without a measurement: images, and what a sigmoid or tanh gives."""
     bounds = {node.outputs[0]: 1.0 for node in network.nodes if node.op in ("Sigmoid", "Tanh")}
-    if image := interpretation.image:
+    if image := objective.image:
         bounds[network.inputs[0]] = max(max(abs(m), abs(1 - m)) / s for m, s in zip(image.mean, image.std, strict=True))
     return {
         name: max(bounds[source] for source in group.sources) / STEPS
@@ -163,13 +162,13 @@ def _bounded_scales(network: Network, interpretation: Interpretation, groups: Se
 
 
 def _complete(
-    network: Network, interpretation: Interpretation, groups: Sequence[Group], given: Mapping[str, float]
+    network: Network, objective: Objective, groups: Sequence[Group], given: Mapping[str, float]
 ) -> dict[str, float]:
     """Makes given scales obey the sharing rules, and infers those that quantisers leave out before activations."""
     # A sigmoid's range is known; converters that copy a neighbour's scale onto it would leave it a few steps.
     sigmoids = {node.outputs[0] for node in network.nodes if node.op == "Sigmoid"}
     scales = {name: scale for name, scale in given.items() if name in network.shapes and name not in sigmoids}
-    bounded = _bounded_scales(network, interpretation, groups)
+    bounded = _bounded_scales(network, objective, groups)
     scales |= {name: scale for name, scale in bounded.items() if name not in network.inputs or name not in scales}
     floors = {sigmoid.inputs[0]: SILU_FLOOR / STEPS for sigmoid, _ in silus(network) if sigmoid.inputs[0] not in scales}
     consumers = network.consumers()

@@ -1,36 +1,14 @@
-"""The calls into kernels.c. C trusts its arguments, so every size is checked here."""
+"""The calls into kernels.c that write a model's input. C trusts its arguments, so every size is checked here."""
 
 import ctypes
-from collections.abc import Mapping
-from ctypes import c_double, c_float, c_int64, c_void_p
+from ctypes import c_float, c_int64, c_void_p
 
 import numpy as np
 
-from engines.core.engine import Shortlist, Slot
-from engines.core.payloads import Detections, Options
-from engines.core.plan import ImageInput, TensorSpec, YoloHead
+from engines.core.plan import ImageInput, TensorSpec
 from engines.core.tensors import Array, TensorBuffer
-from engines.images.fitting import FittedImage, letterbox_of
-from engines.images.inputs import rounding_gain, value_tables
-from engines.tasks.yolo.candidates import wanted_classes
-from engines.tasks.yolo.head_reader import BOX_FIELDS, BYTES_PER_LONE_READ, HeadReader, objectness_floor
-
-
-class _Level(ctypes.Structure):
-    _fields_ = (
-        ("memory", c_void_p),
-        *((name, c_int64) for name in ("blocks", "height", "width", "lanes", "pitch", "item", "anchors", "uncached")),
-    )
-
-
-class _Query(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("geometry", "wanted")),
-        *((name, c_int64) for name in ("positions", "classes", "multi_label", "max_candidates", "max_det")),
-        ("bytes_per_lone_read", c_int64),
-        *((name, c_float) for name in ("floor", "conf", "iou")),
-        *((name, c_double) for name in ("scale", "border_x", "border_y", "source_width", "source_height")),
-    )
+from engines.images.fitting import FittedImage
+from engines.images.inputs import InputWriter, rounding_gain, value_tables
 
 
 class CompiledWriter:
@@ -59,10 +37,10 @@ class CompiledWriter:
         return writer if trial.blocks[0, 0, 0, :, :3].T.tobytes() == tables.tobytes() else None
 
     def write(self, fitted: FittedImage, buffer: TensorBuffer) -> None:
-        address, _, height, width, lanes, pitch, item = _layout(buffer)
+        address, _, height, width, lanes, pitch, item = kernel_layout(buffer)
         pixels = _pixels_for(fitted, buffer, lanes == 4)
         source = (pixels.ctypes.data, *pixels.shape[:2], fitted.bgr, fitted.top, fitted.left)
-        _checked(self._call(*source, address, height, width, pitch, item == 2, self._gain))
+        checked_count(self._call(*source, address, height, width, pitch, item == 2, self._gain))
 
 
 class CompiledPlaneWriter:
@@ -81,10 +59,10 @@ class CompiledPlaneWriter:
         return cls(library, 1 / 255 / image.std[0]) if has_one_factor and is_planar else None
 
     def write(self, fitted: FittedImage, buffer: TensorBuffer) -> None:
-        address, planes, height, width, _, pitch, item = _layout(buffer)
+        address, planes, height, width, _, pitch, item = kernel_layout(buffer)
         pixels = _pixels_for(fitted, buffer, (planes, item, pitch) == (3, 4, 4 * width))
         source = (pixels.ctypes.data, *pixels.shape[:2], fitted.bgr, fitted.top, fitted.left)
-        _checked(self._call(*source, address, height, width, self._gain))
+        checked_count(self._call(*source, address, height, width, self._gain))
 
 
 def _pixels_for(fitted: FittedImage, buffer: TensorBuffer, layout_suits: bool) -> Array:
@@ -96,70 +74,16 @@ def _pixels_for(fitted: FittedImage, buffer: TensorBuffer, layout_suits: bool) -
     return pixels
 
 
-class CompiledHead:
-    """From a slot to detections in one call, for heads in FP16 or FP32."""
-
-    def __init__(self, library: ctypes.CDLL, head: YoloHead, class_count: int, reader: HeadReader) -> None:
-        self._call = library["detect"]
-        self._call.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_void_p)
-        self._call.restype = c_int64
-        self._levels = [(level.tensor, len(level.anchors)) for level in head.levels]
-        self._classes = class_count
-        self._geometry = np.ascontiguousarray(reader.geometry, np.float32)
-        self._geometry_address, self._positions = self._geometry.ctypes.data, self._geometry.shape[1]
-
-    def takes(self, slot: Slot) -> bool:
-        floats = all(slot.outputs[name].spec.dtype in ("float16", "float32") for name, _ in self._levels)
-        # The kernel numbers its candidates in 32 bits, and returns classes as FP32.
-        return floats and 0 < self._classes < 1 << 24 and self._positions * self._classes < 1 << 32
-
-    def detections(self, slot: Slot, fitted: FittedImage, image: ImageInput, options: Options) -> Detections:
-        """For a slot that it `takes`."""
-        most = self._positions * self._classes
-        max_candidates = max(min(options.max_candidates, most), 0)
-        table = np.empty((max(min(options.max_det, max_candidates), 0), 6), np.float32)
-        wanted = None if options.classes is None else wanted_classes(options.classes, self._classes)
-        query = _Query(
-            *(self._geometry_address, None if wanted is None else wanted.ctypes.data, self._positions, self._classes),
-            *(options.multi_label, max_candidates, len(table), BYTES_PER_LONE_READ),
-            *(objectness_floor(options.conf), options.conf, options.iou),
-            *(*letterbox_of(fitted, image), fitted.source_width, fitted.source_height),
-        )
-        if slot.shortlist is None:
-            levels = self._describe(slot.outputs)
-            count = self._call(ctypes.byref(query), levels, len(levels), None, None, 0, table.ctypes.data)
-        else:
-            positions, logits = self._rows(slot.shortlist)
-            rows = (positions.ctypes.data, logits.ctypes.data, len(positions))
-            count = self._call(ctypes.byref(query), None, 0, *rows, table.ctypes.data)
-        table = table[: _checked(count)]
-        boxes, scores, class_ids = table[:, :4].copy(), table[:, 4].copy(), table[:, 5].astype(np.intp)
-        return Detections(fitted.source_width, fitted.source_height, boxes, scores, class_ids)
-
-    def _describe(self, outputs: Mapping[str, TensorBuffer]) -> "ctypes.Array[_Level]":
-        levels, positions = (_Level * len(self._levels))(), 0
-        for index, (name, anchors) in enumerate(self._levels):
-            buffer = outputs[name]
-            _, channels, height, width = buffer.spec.shape
-            if channels != anchors * (BOX_FIELDS + self._classes):
-                raise ValueError(f"{buffer.spec} does not hold {anchors} anchors of {self._classes} classes.")
-            levels[index] = _Level(*_layout(buffer), anchors, bool(buffer.uncached))
-            positions += anchors * height * width
-        if positions != self._positions:
-            raise ValueError(f"The outputs have {positions} positions, and the head has {self._positions}.")
-        return levels
-
-    def _rows(self, shortlist: Shortlist) -> tuple[Array, Array]:
-        positions = np.array(shortlist.positions, np.int64)  # a copy, so that it stays as it was checked
-        logits = np.require(shortlist.logits, np.float32, ("C", "A"))
-        if positions.ndim != 1 or logits.shape != (len(positions), BOX_FIELDS + self._classes):
-            raise ValueError(f"A shortlist of {positions.shape} positions cannot have {logits.shape} logits.")
-        if positions.view(np.uint64).max(initial=0) >= self._positions:
-            raise ValueError(f"The shortlist has a position outside the head's {self._positions}.")
-        return positions, logits
+def choose_writer(
+    library: ctypes.CDLL | None, image: ImageInput, spec: TensorSpec
+) -> CompiledWriter | CompiledPlaneWriter | InputWriter:
+    if library is None:
+        return InputWriter(image, spec)
+    compiled = CompiledWriter.matching(library, image, spec) or CompiledPlaneWriter.matching(library, image, spec)
+    return compiled or InputWriter(image, spec)
 
 
-def _layout(buffer: TensorBuffer) -> tuple[int, ...]:
+def kernel_layout(buffer: TensorBuffer) -> tuple[int, ...]:
     """The address, blocks, height, width, lanes, pitch and item size of the first image."""
     view = buffer.blocks
     batch, blocks, height, width, lanes = view.shape
@@ -171,7 +95,7 @@ def _layout(buffer: TensorBuffer) -> tuple[int, ...]:
     return address, blocks, height, width, lanes, pitch, item
 
 
-def _checked(result: int) -> int:
+def checked_count(result: int) -> int:
     if result < 0:
         raise MemoryError("The image kernels could not allocate their scratch memory.")
     return result

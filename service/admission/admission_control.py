@@ -1,6 +1,7 @@
 """Admission: whether a request is taken, and by which replica."""
 
 from bisect import bisect
+from collections import defaultdict
 from dataclasses import dataclass
 
 from service.admission import refusals
@@ -30,7 +31,7 @@ class AdmissionControl:
         self._state = state
         self._fifo = state.settings.policy == "fifo"
         self._lockouts: dict[ReplicaCost, _Lockout] = {}
-        self._guarantees = {name: Bucket(2.0) for name, costs in state.costs.items() if costs[0].model.min_rate}
+        self._guarantees: defaultdict[str, Bucket] = defaultdict(lambda: Bucket(2.0))
         self._budget = Bucket((state.contention.budget_gbps or 0.0) * _BUDGET_BURST_S)
 
     def consider(self, request: JobSpec, now: float) -> Job | Refusal:
@@ -182,8 +183,8 @@ class AdmissionControl:
         return True
 
     def _is_guaranteed(self, cost: ReplicaCost, now: float) -> bool:
-        bucket = self._guarantees.get(cost.model.name)
-        return bucket is not None and not self._fifo and bucket.fill(cost.model.min_rate or 0.0, now) >= 1
+        rate = cost.model.min_rate
+        return rate is not None and not self._fifo and self._guarantees[cost.model.name].fill(rate, now) >= 1
 
     def _top_priority(self, priority: int) -> int:
         return min(priority, *(stream.priority for stream in (*self._state.configured, *self._state.streams.values())))

@@ -1,5 +1,6 @@
 """The contention model: who slows whom, who may not run together, and what else loads the memory."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,9 +26,7 @@ _SOURCES = ("prior", "curve", "measured")
 
 
 class ContentionModel:
-    def __init__(
-        self, models: Sequence[ScheduledModel], estimates: CostEstimates, settings: SchedulerSettings, now: float
-    ) -> None:
+    def __init__(self, estimates: CostEstimates, settings: SchedulerSettings, now: float) -> None:
         self._settings = settings
         self._priors = SlowdownPriors(estimates)
         self.aware = settings.policy == "contention"
@@ -38,15 +37,29 @@ class ContentionModel:
         self._unread_gb = 0.0  # our own traffic since the last reading
         self._unexplained_gbps = 0.0
         self.costs: list[ReplicaCost] = []
-        for model in models:
-            for device in model.devices:
-                replica = Replica(model.name, device)
-                self.costs.append(
-                    ReplicaCost(replica, model, estimates.solo[replica], 1 << len(self.costs), self._believe)
-                )
+        self._bits = (1 << place for place in itertools.count())  # never reused, since masks outlive their replicas
         self.excluded = Memo(self._excludes)
-        limited = self.budget_gbps is not None or any(model.max_slowdown is not None for model in models)
-        self.may_exclude = settings.policy == "turns" or (self.aware and limited)
+        self._note_limits()
+
+    def add(self, model: ScheduledModel, estimates: CostEstimates) -> list[ReplicaCost]:
+        replicas = [Replica(model.name, device) for device in model.devices]
+        costs = [ReplicaCost(each, model, estimates.solo[each], next(self._bits), self._believe) for each in replicas]
+        self.costs += costs
+        self._note_limits()
+        self._predict_anew(math.inf, costs)
+        return costs
+
+    def remove(self, leaving: Sequence[ReplicaCost]) -> None:
+        gone = sum(cost.bit for cost in leaving)
+        self.costs = [cost for cost in self.costs if not cost.bit & gone]
+        for cost in self.costs:
+            for mask in [mask for mask in cost.mixes if mask & gone]:
+                del cost.mixes[mask]
+        self._note_limits()
+
+    def _note_limits(self) -> None:
+        limited = self.budget_gbps is not None or any(cost.model.max_slowdown is not None for cost in self.costs)
+        self.may_exclude = self._settings.policy == "turns" or (self.aware and limited)
         self.couples_lanes = self.aware or self.may_exclude
 
     def harm(self, victim: ReplicaCost, other: ReplicaCost) -> float:
@@ -84,7 +97,7 @@ class ContentionModel:
                 cost.corrections.rescale(SOLO, max(cost.solo.run_s, 1e-6) / max(solo.run_s, 1e-6))
             cost.solo = replace(cost.solo, run_s=solo.run_s, demand_gbps=solo.demand_gbps, host_bytes=solo.host_bytes)
             cost.refresh()
-        self._predict_anew(now - EXPIRY_S)
+        self._predict_anew(now - EXPIRY_S, self.costs)
 
     def expire(self, now: float) -> None:
         if now - self._read_at > _READING_LIFE_S:
@@ -138,13 +151,13 @@ class ContentionModel:
         if outside_gbps == self.outside_gbps:
             return
         self.outside_gbps = outside_gbps
-        self._predict_anew(now - _FRESH_S)
+        self._predict_anew(now - _FRESH_S, self.costs)
 
-    def _predict_anew(self, trusted_since: float) -> None:
+    def _predict_anew(self, trusted_since: float, costs: Sequence[ReplicaCost]) -> None:
         """A correction from a run after `trusted_since` holds the change already, and must not count it twice."""
         if not self.aware:
             return
-        for cost in self.costs:
+        for cost in costs:
             slowdown = self._priors.under_load(cost.replica, self.outside_gbps or 0.0)
             if cost.corrections.sampled_at(SOLO) > trusted_since:
                 cost.corrections.rescale(SOLO, cost.outside_slowdown / slowdown)

@@ -1,6 +1,6 @@
 """What the scheduler is told and what it answers. Times are seconds on the injected clock."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
@@ -73,6 +73,15 @@ class CostEstimates:
     peak_gbps: float  # sustainable
     slowdowns: Mapping[tuple[Replica, frozenset[Replica]], float] = field(default_factory=dict)  # victim, co-runners
     points: tuple[LoadPoint, ...] = ()
+
+    def of(self, replicas: Set[Replica]) -> "CostEstimates":
+        """Without anything that involves another replica."""
+        return CostEstimates(
+            {replica: cost for replica, cost in self.solo.items() if replica in replicas},
+            self.peak_gbps,
+            {mix: slowdown for mix, slowdown in self.slowdowns.items() if {mix[0], *mix[1]} <= replicas},
+            tuple(point for point in self.points if point.replica in replicas),
+        )
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,8 @@ class Scheduler:
         clock: Callable[[], float],
     ) -> None:
         self._clock = clock
-        self._peak_gbps = estimates.peak_gbps
-        self._state = SchedulerState(models, estimates, settings, clock())
+        self.estimates = estimates
+        self._state = SchedulerState(estimates, settings, clock())
         self._admission_control = AdmissionControl(self._state)
         self._dispatcher = DispatchControl(self._state)
         self._jobs: dict[int, Job] = {}
@@ -49,6 +49,21 @@ class Scheduler:
         self._changed = False
         self._wake_at = math.inf
         self._expired_at = -math.inf
+        for model in models:
+            self._state.add_model(model, estimates)
+
+    def add_model(self, model: ScheduledModel, estimates: CostEstimates) -> None:
+        """Its replicas join their lanes. The estimates cover them and all that are here already."""
+        self.revise(estimates)
+        self._state.add_model(model, estimates)
+
+    def remove_model(self, name: str) -> list[int]:
+        """Returns the model's unfinished jobs, which are forgotten."""
+        jobs = [job for job in self._jobs.values() if job.cost.model.name == name]
+        for job in jobs:
+            self._forget(job, self._clock())
+        self._state.remove_model(name)
+        return [job.id for job in jobs]
 
     def offer(self, request: JobSpec) -> Admission | Refusal:
         """Admits a request to the replica that will finish it first, or says why not. Call it before decoding."""
@@ -160,8 +175,8 @@ class Scheduler:
         self._changed = True
 
     def revise(self, estimates: CostEstimates) -> None:
-        """Takes better beliefs about the same replicas. The queues and the live corrections are kept."""
-        self._peak_gbps = estimates.peak_gbps
+        """Takes better estimates of at least the same replicas. The queues and the live corrections are kept."""
+        self.estimates = estimates
         self._state.contention.revise(estimates, self._now())
         self._changed = True
 
@@ -180,7 +195,7 @@ class Scheduler:
             policy=state.settings.policy,
             replicas=tuple(state.contention.describe(cost) for cost in state.contention.costs),
             lanes=tuple(lanes),
-            peak_gbps=self._peak_gbps,
+            peak_gbps=self.estimates.peak_gbps,
             budget_gbps=state.contention.budget_gbps,
             own_gbps=state.contention.own_gbps(now),
             outside_gbps=state.contention.outside_gbps,

@@ -1,7 +1,6 @@
 """The state that admission and dispatch share."""
 
 import math
-from collections.abc import Sequence
 
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
@@ -17,21 +16,26 @@ EXPECTED = -1  # the id of a job that has not arrived
 class SchedulerState:
     """The lanes with their jobs, and the streams of requests that feed them."""
 
-    def __init__(
-        self, models: Sequence[ScheduledModel], estimates: CostEstimates, settings: SchedulerSettings, now: float
-    ) -> None:
+    def __init__(self, estimates: CostEstimates, settings: SchedulerSettings, now: float) -> None:
         self.settings = settings
-        self.contention = ContentionModel(models, estimates, settings, now)
-        self.lanes = {
-            device: LaneQueue(device, settings.prepare_workers) for model in models for device in model.devices
-        }
-        self.costs = {model.name: [cost for cost in self.contention.costs if cost.model is model] for model in models}
+        self.contention = ContentionModel(estimates, settings, now)
+        self.lanes: dict[str, LaneQueue] = {}
+        self.costs: dict[str, list[ReplicaCost]] = {}  # by model
         self.streams: dict[tuple[str, int], RequestStream] = {}
-        self.configured = [
-            RequestStream(model.name, model.priority, self.costs[model.name], model.deadline_s) for model in models
-        ]
+        self.configured: list[RequestStream] = []
         self.mask = 0  # of the running replicas
         self._advanced_to = -math.inf
+
+    def add_model(self, model: ScheduledModel, estimates: CostEstimates) -> None:
+        for device in model.devices:
+            self.lanes.setdefault(device, LaneQueue(device, self.settings.prepare_workers))
+        costs = self.costs[model.name] = self.contention.add(model, estimates)
+        self.configured.append(RequestStream(model.name, model.priority, costs, model.deadline_s))
+
+    def remove_model(self, name: str) -> None:
+        self.contention.remove(self.costs.pop(name))
+        self.configured = [stream for stream in self.configured if stream.model != name]
+        self.streams = {key: stream for key, stream in self.streams.items() if stream.model != name}
 
     def lane_of(self, cost: ReplicaCost) -> LaneQueue:
         return self.lanes[cost.replica.device]

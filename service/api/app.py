@@ -1,4 +1,4 @@
-"""The application: its routes behind the gate."""
+"""The application: its routes behind the middleware."""
 
 from functools import partial
 from importlib.metadata import version
@@ -14,9 +14,7 @@ from service.api.collector import Metrics
 from service.api.direct_routes import DirectRoutes
 from service.api.history import History
 from service.api.keys import ApiKey
-from service.api.middleware import PROBES, RequestMiddleware, problem_reply
-from service.runtime.budget import MemoryBudget
-from service.runtime.counts import RequestCounts
+from service.api.middleware import PROBES, RequestMiddleware, error_reply
 from service.runtime.errors import RequestError
 from service.runtime.runtime import Runtime
 
@@ -37,11 +35,9 @@ def create_app(runtime: Runtime, key: ApiKey | None) -> ASGIApp:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.runtime = runtime
-    app.state.budget = MemoryBudget(runtime.config.limits.max_held_mb)
-    app.state.request_counts = RequestCounts(runtime.config.models)
-    app.state.metrics = Metrics(runtime, app.state.request_counts)
-    app.state.history = History(runtime, app.state.request_counts)
-    runtime.listeners += [app.state.request_counts.count, app.state.metrics.count, app.state.history.record]
+    app.state.metrics = Metrics(runtime)
+    app.state.history = History(runtime, runtime.request_counts)
+    runtime.listeners += [app.state.metrics.count, app.state.history.record]
     for module in (infer, deepstack, status, kserve, metrics, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _no_such_route)
@@ -56,7 +52,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     code = "wrong_method" if error.status_code == 405 else "no_such_route"
     message = f"There is no route {request.method} {request.scope['path'][:200]}. The page /docs lists them."
-    reply = problem_reply(RequestError(error.status_code, code, message), request.scope)
+    reply = error_reply(RequestError(code, message), request.scope)
     reply.headers.update(error.headers or {})
     return reply
 

@@ -15,12 +15,9 @@ from prometheus_client.utils import floatToGoString
 from service.admission.interface import Snapshot
 from service.lanes.lane import LaneState
 from service.models.profiles import ProfileState
-from service.runtime.counts import RequestCounts
-from service.runtime.records import Outcome, RequestRecord
+from service.runtime.records import REFUSAL_CODES, Outcome, RequestRecord
 from service.runtime.runtime import Runtime
 from service.telemetry.hardware import describe_hardware
-
-REFUSAL_REASONS = ("deadline", "bandwidth", "queue", "memory")
 
 _STAGES = ("queue", "preprocess", "infer", "postprocess")
 _STAGE_BOUNDS_S = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0, 5.0)
@@ -50,13 +47,13 @@ class _Histogram:
 class Metrics(Collector):
     """Not thread-safe: collect on the event loop."""
 
-    def __init__(self, runtime: Runtime, request_counts: RequestCounts) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._request_counts = request_counts
         self._version = version("abreast")
-        names = runtime.config.models
-        self._totals = {name: _Histogram(_REQUEST_BOUNDS_S) for name in names}
-        self._stages = {name: [_Histogram(_STAGE_BOUNDS_S) for _ in _STAGES] for name in names}
+        self._totals: defaultdict[str, _Histogram] = defaultdict(lambda: _Histogram(_REQUEST_BOUNDS_S))
+        self._stages: defaultdict[str, list[_Histogram]] = defaultdict(
+            lambda: [_Histogram(_STAGE_BOUNDS_S) for _ in _STAGES]
+        )
         self._busy_s: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._held_s: defaultdict[tuple[str, str], float] = defaultdict(float)
         self.registry = CollectorRegistry()
@@ -94,7 +91,7 @@ class Metrics(Collector):
 
     def _requests(self) -> Iterator[Metric]:
         """Every series exists from the start, since `rate` does not see a first step from nothing."""
-        request_counts = self._request_counts
+        request_counts = self._runtime.request_counts
         outcomes: Values = {
             (name, outcome): counts[outcome]
             for name, counts in request_counts.outcomes.items()
@@ -104,7 +101,7 @@ class Metrics(Collector):
         refusals: Values = {
             (name, reason): counts[reason]
             for name, counts in request_counts.refusals.items()
-            for reason in REFUSAL_REASONS
+            for reason in REFUSAL_CODES
         }
         yield _counter("refusals", "Requests answered with 429, by reason.", "model reason", refusals)
         totals = HistogramMetricFamily(
@@ -113,8 +110,8 @@ class Metrics(Collector):
         stages = HistogramMetricFamily(
             "abreast_stage_seconds", "The stages of answered requests.", labels=["model", "stage"]
         )
-        for name, total in self._totals.items():
-            total.add_to(totals, name)
+        for name in request_counts.outcomes:
+            self._totals[name].add_to(totals, name)
             for stage, histogram in zip(_STAGES, self._stages[name], strict=True):
                 histogram.add_to(stages, name, stage)
         yield totals
@@ -130,7 +127,7 @@ class Metrics(Collector):
             ("model_fallback", "1 if it is not where it asked to be.", lambda model: bool(model.placements[0].notes)),
         ):
             yield _gauge(name, meaning, "model", {(model.name,): value(model) for model in models})
-        states: Values = {(state,): state == runtime.profile.state for state in get_args(ProfileState)}
+        states: Values = {(state,): state == runtime.costs.found.state for state in get_args(ProfileState)}
         yield _gauge("profile_state", "1 for the state of the contention profile.", "state", states)
 
     def _lanes(self, snapshot: Snapshot) -> Iterator[Metric]:
@@ -171,7 +168,7 @@ class Metrics(Collector):
             ("budget", "admission.budget_gbps.", snapshot.budget_gbps),
         ):
             yield _gauge(f"bandwidth_{name}_bytes_per_second", meaning, "", {(): gbps and _GIGA * gbps})
-        peak: Values = {(self._runtime.peak_source,): _GIGA * snapshot.peak_gbps}
+        peak: Values = {(self._runtime.costs.peak_source,): _GIGA * snapshot.peak_gbps}
         yield _gauge("bandwidth_peak_bytes_per_second", "What the memory can sustain.", "source", peak)
 
 

@@ -9,7 +9,7 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from service.api.replies import dump_json, problem_body
+from service.api.replies import dump_json, error_body, error_headers, error_status
 from service.config.schema import LimitsConfig
 from service.runtime.errors import RequestError, stopping
 
@@ -52,7 +52,7 @@ class LimitedProtocol(HttpToolsProtocol):
             message = (
                 f"The server has its limit of {most} connections. Reuse connections, or raise limits.max_connections."
             )
-            self._turn_away(RequestError(429, "connections", message, retry_after_s=1))
+            self._turn_away(RequestError("connections", message, retry_after_s=1))
         else:
             self._timer = self.loop.call_later(self._limits.body_timeout_s, transport.close)
             self._patrol(None)
@@ -81,12 +81,10 @@ class LimitedProtocol(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserError:
                 message = "This is not a valid HTTP request. Send HTTP/1.1, without TLS."
-                self._turn_away(RequestError(400, "bad_request", message))
+                self._turn_away(RequestError("bad_request", message))
                 return
         if (self._header_bytes or 0) > _MOST_HEADER_BYTES:
-            self._turn_away(
-                RequestError(400, "bad_request", "The request's headers are too long. Send fewer than 64 kB.")
-            )
+            self._turn_away(RequestError("bad_request", "The request's headers are too long. Send fewer than 64 kB."))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -155,9 +153,9 @@ class LimitedProtocol(HttpToolsProtocol):
             f"The request did not arrive within {self._limits.body_timeout_s:g} s. "
             "Send it faster, or raise limits.body_timeout_s."
         )
-        self._turn_away(RequestError(408, "too_slow", message))
+        self._turn_away(RequestError("too_slow", message))
 
-    def _turn_away(self, problem: RequestError) -> None:
+    def _turn_away(self, error: RequestError) -> None:
         if self._turned_away or self.transport.is_closing():
             return
         self._cancel_timer()
@@ -169,10 +167,11 @@ class LimitedProtocol(HttpToolsProtocol):
         )
         self._disconnect_requests()
         if not already_answered:
-            body = dump_json(problem_body(problem))
+            body = dump_json(error_body(error))
             headers = {"content-type": "application/json", "content-length": len(body), "connection": "close"}
-            lines = [f"HTTP/1.1 {problem.status} {HTTPStatus(problem.status).phrase}"]
-            lines += [f"{name}: {value}" for name, value in (headers | problem.headers).items()]
+            status = HTTPStatus(error_status(error))
+            lines = [f"HTTP/1.1 {status.value} {status.phrase}"]
+            lines += [f"{name}: {value}" for name, value in (headers | error_headers(error)).items()]
             self.transport.write("\r\n".join([*lines, "", ""]).encode() + body)
         self.flow.resume_reading()
         self.transport.write_eof()

@@ -51,7 +51,7 @@ async def _news(request: Request) -> Response:
             "now_s": history.now_s(),
             "runs": history.runs.since(seen.runs),
             "seconds": history.seconds.since(seen.seconds),
-            "contention": contention_view(runtime, request.app.state.request_counts).model_dump(mode="json"),
+            "contention": contention_view(runtime).model_dump(mode="json"),
         }
     return json_reply(news, headers={"cache-control": "no-store"})
 

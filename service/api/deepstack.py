@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from engines.core.payloads import Detections, EncodedImage, Options
+from service.api.bodies import read_body
 from service.api.keys import ApiKey, unauthorized
 from service.api.middleware import KEY_STILL_OWED
 from service.api.parameters import Share, checked
@@ -62,21 +63,19 @@ async def detect_with(name: str, request: Request) -> Response:
 
 
 async def _detect(request: Request, name: str | None) -> Response:
-    with InferenceRequest(request) as exchange:
-        upload = _unwrap_with_key(await exchange.body(), request.scope.get(KEY_STILL_OWED))
-        config = exchange.runtime.config
-        model = exchange.choose(exchange.runtime.default_detector() if name is None else name)
+    with InferenceRequest(request.app.state.runtime) as inference:
+        upload = _unwrap_with_key(await read_body(request, inference), request.scope.get(KEY_STILL_OWED))
+        config = inference.runtime.config
+        model = inference.choose_model(inference.runtime.default_detector() if name is None else name)
         if model.plan.task != "detect":
-            raise RequestError(
-                400, "not_a_detector", f"{model.name} is no detector. Use /v1/models/{model.name}/infer."
-            )
+            raise RequestError("not_a_detector", f"{model.name} is no detector. Use /v1/models/{model.name}/infer.")
         form = checked(Form, {key: value for key, value in upload.fields.items() if value != b""})
         options = Options(
             conf=form.min_confidence,
             max_det=config.deepstack.max_predictions,
             max_candidates=config.limits.max_candidates,
         )
-        record = await exchange.infer(EncodedImage(upload.require_image()), options, None, None)
+        record = await inference.run(EncodedImage(upload.require_image()), options, sender_leaves=request.receive)
         found = record.result
         assert isinstance(found, Detections)
         corners = found.boxes.round().astype(int).tolist()

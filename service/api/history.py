@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from itertools import islice
 from typing import Generic, TypedDict, TypeVar
 
@@ -62,12 +62,10 @@ class History:
         self._request_counts = request_counts
         self._origin = self._second_began = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
-        self._latencies: dict[str, deque[float]] = {
-            name: deque(maxlen=_MOST_LATENCIES) for name in request_counts.outcomes
-        }
+        self._latencies: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_MOST_LATENCIES))
         self._busy_s: dict[str, float] = {}
-        self._outcomes_before: dict[str, Counter[Outcome]] = {name: Counter() for name in request_counts.outcomes}
-        self._refusals_before: dict[str, Counter[str]] = {name: Counter() for name in request_counts.outcomes}
+        self._outcomes_before: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
+        self._refusals_before: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def now_s(self) -> float:
         return time.monotonic() - self._origin
@@ -85,7 +83,7 @@ class History:
         start_us, late = int(1e6 * (started - self._origin)), record.ended > record.deadline
         self.runs.add((record.model, device, start_us, int(1e6 * run_s), int(1e6 * record.held_s), late))
         self._busy_s[device] = self._busy_s.get(device, 0.0) + run_s
-        if record.problem is None:
+        if record.error is None:
             self._latencies[record.model].append(record.ended - record.arrived)
 
     def end_second(self) -> None:
@@ -96,7 +94,7 @@ class History:
             measured_gbps=self._runtime.bandwidth.gbps,
             own_gbps=round(self._runtime.scheduler.snapshot().own_gbps, 3),
             busy={device: round(busy_s / length_s, 3) for device, busy_s in self._busy_s.items()},
-            models=[self._sum_up(name) for name in self._latencies],
+            models=[self._sum_up(name) for name in self._request_counts.outcomes],
         )
         self.seconds.add(second)
         self._busy_s.clear()

@@ -1,12 +1,16 @@
 """The native inference routes."""
 
+import operator
 import time
+from functools import reduce
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
-from engines.core.payloads import Classes, Detections, EncodedImage, Payload, RawFrame
+from engines.core.payloads import EncodedImage, ImageResult, Payload, RawFrame
+from engines.tasks.registry import TASKS
+from service.api.bodies import read_body
 from service.api.parameters import InferParameters, checked
 from service.api.replies import documented_errors, json_reply
 from service.api.uploads import unwrap
@@ -25,18 +29,6 @@ class ImageSize(BaseModel):
     height: int
 
 
-class ScoredClass(BaseModel):
-    class_id: int = Field(examples=[0])
-    label: str = Field(examples=["person"])
-    score: float = Field(examples=[0.91])
-
-
-class Detection(ScoredClass):
-    box: tuple[float, float, float, float] = Field(
-        description="x1, y1, x2, y2 in pixels of the upright image.", examples=[[12.5, 40.1, 220.0, 410.7]]
-    )
-
-
 class Timing(BaseModel):
     queue: float = Field(description="All that is not one of the three stages.")
     preprocess: float
@@ -52,12 +44,11 @@ class Answer(BaseModel):
     timing_ms: Timing
 
 
-class DetectorAnswer(Answer):
-    detections: list[Detection] = Field(description="Best first.")
-
-
-class ClassifierAnswer(Answer):
-    classes: list[ScoredClass] = Field(description="Best first.")
+_ANSWERS: dict[str, Any] = {
+    name: create_model(task.reply_schema.__name__, __base__=(task.reply_schema, Answer))
+    for name, task in TASKS.items()
+    if task.reply_schema
+}
 
 
 def _documented_request() -> dict[str, Any]:
@@ -79,7 +70,7 @@ def _documented_request() -> dict[str, Any]:
 @router.post(
     "/v1/models/{name:path}/infer",
     summary="Detect or classify",
-    response_model=DetectorAnswer | ClassifierAnswer,
+    response_model=reduce(operator.or_, _ANSWERS.values()),
     responses=documented_errors(),
     openapi_extra=_documented_request(),
 )
@@ -88,28 +79,30 @@ async def infer(name: str, request: Request) -> Response:
 
     `curl --data-binary @photo.jpg 'http://127.0.0.1:8000/v1/models/yolo/infer?conf=0.4'`
     """
-    with InferenceRequest(request) as exchange:
-        model = exchange.choose(name)
+    with InferenceRequest(request.app.state.runtime) as inference:
+        model = inference.choose_model(name)
         if model.plan.image is None:
-            raise RequestError(400, "bad_tensor", f"{name} takes tensors, not an image. Use /v2/models/{name}/infer.")
+            raise RequestError("bad_tensor", f"{name} takes tensors, not an image. Use /v2/models/{name}/infer.")
         query = _query(request)
         parameters = checked(InferParameters, query) if query else _DEFAULTS
-        body = await exchange.body()
+        body = await read_body(request, inference)
         if parameters.format is None or _is_wrapped(request):
             upload = unwrap(body)
             if misplaced := upload.fields.keys() & InferParameters.model_fields.keys():
                 message = f"{min(misplaced)} is in the body, where it has no effect. Put it in the URL's query."
-                raise RequestError(422, "bad_parameter", message)
+                raise RequestError("bad_parameter", message)
             body = upload.require_image()
-        options = parameters.options(model, exchange.runtime.config.limits)
-        record = await exchange.infer(_payload(body, parameters), options, parameters.deadline_ms, parameters.priority)
+        options = parameters.options(model, inference.limits)
+        record = await inference.run(
+            _payload(body, parameters), options, parameters.deadline_ms, parameters.priority, request.receive
+        )
         return json_reply(_answer(model, record))
 
 
 @router.post(
     "/v1/detect",
     summary="Detect with the default detector",
-    response_model=DetectorAnswer,
+    response_model=_ANSWERS["detect"],
     responses=documented_errors(),
     openapi_extra=_documented_request(),
 )
@@ -137,20 +130,12 @@ def _payload(data: bytes, parameters: InferParameters) -> Payload:
 
 
 def _answer(model: ServedModel, record: RequestRecord) -> dict[str, object]:
-    result, labels = record.result, model.labels
-    assert isinstance(result, Detections | Classes)
-    # NumPy's own FP32 values: orjson writes them in their shortest form, with no pass to round them.
-    found = [
-        {"class_id": class_id, "label": labels[class_id], "score": score}
-        for class_id, score in zip(result.class_ids.tolist(), result.scores, strict=True)
-    ]
-    if isinstance(result, Detections):
-        for entry, box in zip(found, result.boxes.astype(float).round(2).tolist(), strict=True):
-            entry["box"] = box
+    result = record.result
+    assert isinstance(result, ImageResult)
     return {
         "model": model.name,
         "device": record.device,
         "image": {"width": result.width, "height": result.height},
-        "detections" if isinstance(result, Detections) else "classes": found,
+        **model.task.reply(result, model.labels),
         "timing_ms": record.timing_ms(time.monotonic()),
     }

@@ -43,7 +43,7 @@ def unauthorized() -> RequestError:
     message = (
         "The API key is missing or wrong. Send `Authorization: Bearer KEY`; in a browser, give it as the password."
     )
-    return RequestError(401, "unauthorized", message)
+    return RequestError("unauthorized", message)
 
 
 def load_api_key(configured_file: Path | None) -> ApiKey | None:

@@ -1,5 +1,6 @@
 """The KServe v2 routes."""
 
+from collections.abc import Sequence
 from importlib.metadata import version as installed_version
 from typing import Any
 
@@ -8,9 +9,11 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 
 from engines.core.errors import InputError
-from engines.core.payloads import Detections, EncodedImage, Payload, Result, Tensors
+from engines.core.payloads import EncodedImage, Payload, Tensors
+from engines.core.plan import TensorSpec
 from engines.core.tensors import Array
-from service.api.kserve_tensors import DATATYPES, DTYPES, KServeRequest, read_inputs, write_output
+from service.api.bodies import read_body
+from service.api.kserve_tensors import DATATYPES, KServeRequest, read_inputs, write_output
 from service.api.parameters import checked
 from service.api.replies import documented_errors, dump_json, json_reply
 from service.api.uploads import count_json_values, parse_json_object
@@ -111,32 +114,33 @@ async def infer(name: str, request: Request) -> Response:
     With Triton's binary tensors, `Inference-Header-Content-Length` gives the length of the JSON.
     Each model also answers under `/versions/1`.
     """
-    with InferenceRequest(request) as exchange:
+    with InferenceRequest(request.app.state.runtime) as inference:
         _check_version(request)
-        model = exchange.choose(name)
-        body = await exchange.body()
+        model = inference.choose_model(name)
+        body = await read_body(request, inference)
         json_end = _json_length(request, len(body))
         json_text = body[:json_end]
-        exchange.hold(_PARSED_BYTES_PER_VALUE * count_json_values(json_text))
-        order = checked(KServeRequest, parse_json_object(json_text), status=400)
-        parameters, offered = order.parameters, {output.name: output for output in _outputs(model)}
+        inference.hold(_PARSED_BYTES_PER_VALUE * count_json_values(json_text))
+        order = checked(KServeRequest, parse_json_object(json_text), "bad_request")
+        parameters, offered = order.parameters, {spec.name: spec for spec in model.task.output_specs(model.plan)}
         wanted = {output.name: output.parameters.binary_data for output in order.outputs} or dict.fromkeys(offered)
         if unknown := wanted.keys() - offered.keys():
             message = f"{name} has no output {min(unknown)[:100]!r}. {suggest(min(unknown), offered)}."
-            raise RequestError(400, "bad_tensor", message)
-        record = await exchange.infer(
+            raise RequestError("bad_tensor", message)
+        record = await inference.run(
             _payload(model, read_inputs(order.inputs, memoryview(body)[json_end:])),
-            parameters.options(model, exchange.runtime.config.limits),
+            parameters.options(model, inference.limits),
             parameters.timeout / 1000 or None,
             parameters.priority or None,
+            request.receive,
         )
         result = record.result
         assert result is not None
-        arrays = _arrays(result)
+        arrays = model.task.output_arrays(result)
         written = [
             write_output(
                 output,
-                arrays[output].astype(DTYPES[offered[output].datatype], copy=False),
+                arrays[output].astype(offered[output].dtype, copy=False),
                 parameters.binary_data_output if as_binary is None else as_binary,
             )
             for output, as_binary in wanted.items()
@@ -162,7 +166,7 @@ async def model_ready(name: str, request: Request) -> ModelReady:
     runtime: Runtime = request.app.state.runtime
     _check_version(request)
     if not runtime.is_ready(runtime.model(name)):
-        raise RequestError(503, "lane_down", f"Every lane of {name} is down. See /v1/lanes.", retry_after_s=1)
+        raise RequestError("lane_down", f"Every lane of {name} is down. See /v1/lanes.", retry_after_s=1)
     return ModelReady(name=name, ready=True)
 
 
@@ -175,17 +179,20 @@ async def model_metadata(name: str, request: Request) -> ModelMetadata:
     model: ServedModel = request.app.state.runtime.model(name)
     inputs = [TensorMetadata(name="image", datatype="BYTES", shape=[1])]
     if model.plan.image is None:
-        inputs = [_metadata(spec.name, spec.dtype, spec.shape) for spec in model.plan.model_inputs]
+        inputs = _metadata(model.plan.model_inputs)
+
     return ModelMetadata(
-        name=name, versions=[_ONLY_VERSION], platform="abreast", inputs=inputs, outputs=_outputs(model)
+        name=name,
+        versions=[_ONLY_VERSION],
+        platform="abreast",
+        inputs=inputs,
+        outputs=_metadata(model.task.output_specs(model.plan)),
     )
 
 
 def _check_version(request: Request) -> None:
     if request.path_params.get("version", _ONLY_VERSION) != _ONLY_VERSION:
-        raise RequestError(
-            404, "unknown_model", f"A model has only version {_ONLY_VERSION}. Ask for that, or for none."
-        )
+        raise RequestError("unknown_model", f"A model has only version {_ONLY_VERSION}. Ask for that, or for none.")
 
 
 def _json_length(request: Request, body_length: int) -> int:
@@ -196,29 +203,12 @@ def _json_length(request: Request, body_length: int) -> int:
         message = (
             f"Inference-Header-Content-Length must be the length of the JSON, and the body has {body_length} bytes."
         )
-        raise RequestError(400, "bad_request", message)
+        raise RequestError("bad_request", message)
     return int(stated)
 
 
-def _metadata(name: str, dtype: str, shape: tuple[int, ...]) -> TensorMetadata:
-    return TensorMetadata(name=name, datatype=DATATYPES[dtype], shape=list(shape))
-
-
-_IMAGE_OUTPUTS = [
-    _metadata("boxes", "float32", (-1, 4)),
-    _metadata("scores", "float32", (-1,)),
-    _metadata("class_ids", "int32", (-1,)),
-]
-
-
-def _outputs(model: ServedModel) -> list[TensorMetadata]:
-    if model.plan.task != "raw":
-        return _IMAGE_OUTPUTS if model.plan.task == "detect" else _IMAGE_OUTPUTS[1:]
-    # A result that a device holds in FP16 or in scaled INT8 is read as FP32.
-    return [
-        _metadata(spec.name, "float32" if spec.dtype == "float16" or spec.scale else spec.dtype, spec.shape)
-        for spec in model.plan.results
-    ]
+def _metadata(specs: Sequence[TensorSpec]) -> list[TensorMetadata]:
+    return [TensorMetadata(name=spec.name, datatype=DATATYPES[spec.dtype], shape=list(spec.shape)) for spec in specs]
 
 
 def _payload(model: ServedModel, inputs: dict[str, Array | bytes]) -> Payload:
@@ -231,10 +221,3 @@ def _payload(model: ServedModel, inputs: dict[str, Array | bytes]) -> Payload:
     if len(inputs) != 1 or not isinstance(image, bytes):
         raise InputError(f"{model.name} takes one input. Send `image` as BYTES [1]: an encoded file.", "bad_tensor")
     return EncodedImage(image)
-
-
-def _arrays(result: Result) -> dict[str, Array]:
-    if isinstance(result, Tensors):
-        return result.arrays
-    boxes = {"boxes": result.boxes} if isinstance(result, Detections) else {}
-    return {**boxes, "scores": result.scores, "class_ids": result.class_ids}

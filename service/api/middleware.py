@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.api.keys import ApiKey, unauthorized
-from service.api.replies import json_reply, problem_body
+from service.api.replies import error_body, error_headers, error_status, json_reply
 from service.runtime.errors import RequestError, stopping
 
 log = logging.getLogger("abreast")
@@ -51,16 +51,16 @@ class RequestMiddleware:
             self._check_key(scope)
             # The routes see a GET, and uvicorn leaves out the body.
             await self._app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send_with_id)
-        except RequestError as problem:
-            await problem_reply(problem, scope)(scope, receive, send_with_id)
+        except RequestError as error:
+            await error_reply(error, scope)(scope, receive, send_with_id)
         except asyncio.CancelledError:  # only by a server that will not wait; the task ends here anyway
             if not status:
-                await problem_reply(stopping(), scope)(scope, receive, send_with_id)
+                await error_reply(stopping(), scope)(scope, receive, send_with_id)
         except Exception:
             log.exception("a request failed", extra={"fields": {"request_id": request_id.decode()}})
             if not status:
                 message = f"The server failed on this request. Its log says why, under the id {request_id.decode()}."
-                await problem_reply(RequestError(500, "internal", message), scope)(scope, receive, send_with_id)
+                await error_reply(RequestError("internal", message), scope)(scope, receive, send_with_id)
         if self._access_log:
             fields = {
                 "request_id": request_id.decode(),
@@ -85,10 +85,10 @@ class RequestMiddleware:
         scope[KEY_STILL_OWED] = self._key
 
 
-def problem_reply(problem: RequestError, scope: Scope) -> Response:
-    body, headers = problem_body(problem), problem.headers
+def error_reply(error: RequestError, scope: Scope) -> Response:
+    body, headers = error_body(error), error_headers(error)
     if scope["path"].startswith(DEEPSTACK_PREFIX):
         body = {"success": False, **body}
-    if problem.status == 401:
+    if error.code == "unauthorized":
         headers["www-authenticate"] = 'Basic realm="Abreast", charset="UTF-8"'
-    return json_reply(body, problem.status, headers)
+    return json_reply(body, error_status(error), headers)

@@ -17,12 +17,11 @@ FrameSide = Annotated[int, Field(ge=1, le=1_000_000)]
 Checked = TypeVar("Checked", bound=BaseModel)
 
 
-def checked(kind: type[Checked], values: Mapping[str, object], status: int = 422) -> Checked:
+def checked(kind: type[Checked], values: Mapping[str, object], code: str = "bad_parameter") -> Checked:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        code = "bad_parameter" if status == 422 else "bad_request"
-        raise RequestError(status, code, describe_validation_error(error, kind)) from None
+        raise RequestError(code, describe_validation_error(error, kind)) from None
 
 
 class ResultParameters(Record):
@@ -77,7 +76,6 @@ def _class_ids(text: str, model: ServedModel) -> list[int]:
             found += numbers[item]
         else:
             raise RequestError(
-                422,
                 "bad_parameter",
                 f"classes: {model.name} has no class {item[:100]!r}. "
                 f"Give numbers under {len(model.labels)}, or labels as /v1/models lists them.",

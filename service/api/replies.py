@@ -1,5 +1,6 @@
 """JSON replies, and how errors are written and documented."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,32 @@ _MEANINGS = {
 }
 
 
+_CODES = {
+    401: "unauthorized",
+    404: "unknown_model no_such_route",
+    405: "wrong_method",
+    408: "too_slow",
+    413: "body_too_large image_too_large request_too_large",
+    415: "unsupported_image",
+    422: "bad_parameter",
+    429: "queue deadline bandwidth memory connections",
+    499: "client_left",
+    500: "internal",
+    503: "starting stopping lane_down",
+    504: "deadline_missed failed",
+}
+_STATUS_BY_CODE = {code: status for status, codes in _CODES.items() for code in codes.split()}
+
+
+def error_status(error: RequestError) -> int:
+    """Every other code is a fault of the body."""
+    return _STATUS_BY_CODE.get(error.code, 400)
+
+
+def error_headers(error: RequestError) -> dict[str, str]:
+    return {} if error.retry_after_s is None else {"retry-after": str(max(1, math.ceil(error.retry_after_s)))}
+
+
 def documented_errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """All of them where none is named."""
     return {status: {"model": Error, "description": _MEANINGS[status]} for status in statuses or _MEANINGS}
@@ -43,9 +70,9 @@ def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | No
     return Response(dump_json(value), status, headers, "application/json")
 
 
-def problem_body(problem: RequestError) -> dict[str, object]:
+def error_body(error: RequestError) -> dict[str, object]:
     # A message may quote a user's text, and a lone surrogate in that is not valid JSON.
-    body: dict[str, object] = {"error": problem.message.encode(errors="replace").decode(), "code": problem.code}
-    if problem.retry_after_s is not None:
-        body["retry_after_ms"] = round(1000 * problem.retry_after_s, 1)
+    body: dict[str, object] = {"error": error.message.encode(errors="replace").decode(), "code": error.code}
+    if error.retry_after_s is not None:
+        body["retry_after_ms"] = round(1000 * error.retry_after_s, 1)
     return body

@@ -40,7 +40,7 @@ async def ready(request: Request) -> Ready:
     runtime = started_runtime(request)
     down = [lane.device for lane in runtime.lanes.values() if lane.state != "ready"]
     if not all(map(runtime.is_ready, runtime.models.values())):
-        raise RequestError(503, "lane_down", f"{', '.join(down)} is down and starting again. See /v1/lanes.", 1)
+        raise RequestError("lane_down", f"{', '.join(down)} is down and starting again. See /v1/lanes.", 1)
     return Ready(ready=True, lanes_down=down)
 
 
@@ -60,4 +60,4 @@ async def lanes(request: Request) -> Lanes:
 @router.get("/v1/contention", responses=_ERRORS)
 async def contention(request: Request) -> Contention:
     """Live bandwidth, slowdowns and admission counts."""
-    return contention_view(started_runtime(request), request.app.state.request_counts)
+    return contention_view(started_runtime(request))

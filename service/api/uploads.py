@@ -31,7 +31,6 @@ class Upload:
         if self.image is None:
             given = ", ".join(repr(name[:40]) for name in list(self.fields)[:8]) or "nothing"
             raise RequestError(
-                400,
                 "no_image",
                 f"The body has {given}, and no `image`. Send the file as the body itself, as the form file `image` "
                 '(curl -F image=@photo.jpg), or as JSON {"image": "<base64>"}.',
@@ -50,7 +49,7 @@ def unwrap(body: bytes) -> Upload:
         return Upload(image, fields)
     if _JSON_START.match(body):
         if count_json_values(body) > _MOST_JSON_VALUES:
-            raise RequestError(400, "bad_request", 'The JSON has too many values. Send {"image": "<base64>"}.')
+            raise RequestError("bad_request", 'The JSON has too many values. Send {"image": "<base64>"}.')
         fields = parse_json_object(body)
         text = fields.pop("image", None)
         return Upload(None if text is None else decode_base64(text), fields)
@@ -71,21 +70,19 @@ def parse_json_object(text: bytes) -> dict[str, object]:
     try:
         value = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
-        raise RequestError(
-            400, "bad_json", f"The body is not valid JSON: {error}. Check its quotes and length."
-        ) from None
+        raise RequestError("bad_json", f"The body is not valid JSON: {error}. Check its quotes and length.") from None
     if not isinstance(value, dict):
-        raise RequestError(400, "bad_json", "The body is JSON, but no object. Send {...}.")
+        raise RequestError("bad_json", "The body is JSON, but no object. Send {...}.")
     return value
 
 
 def decode_base64(text: object) -> bytes:
     """Takes a data URL, either alphabet, line breaks, and missing padding."""
     if not isinstance(text, str):
-        raise RequestError(400, "bad_base64", "The image is not a string. Send the file's bytes in base64.")
+        raise RequestError("bad_base64", "The image is not a string. Send the file's bytes in base64.")
     if _URL.match(text):
         raise RequestError(
-            400, "bad_base64", "The image is a URL, which the server never fetches. Send its bytes in base64."
+            "bad_base64", "The image is a URL, which the server never fetches. Send its bytes in base64."
         )
     if prefix := _DATA_URL.match(text):
         text = text[prefix.end() :]
@@ -95,7 +92,7 @@ def decode_base64(text: object) -> bytes:
         digits = text.encode("ascii").translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
         return pybase64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
-        raise RequestError(400, "bad_base64", "The image is not valid base64. Encode the whole file's bytes.") from None
+        raise RequestError("bad_base64", "The image is not valid base64. Encode the whole file's bytes.") from None
 
 
 def _with_carriage_returns(form: bytes, boundary: bytes) -> bytes:
@@ -123,11 +120,9 @@ def _form_fields(body: bytes, boundary: bytes) -> dict[str, bytes]:
         nonlocal name, parts
         parts += 1
         if parts > _MOST_FIELDS:
-            raise RequestError(
-                400, "bad_form", f"The form has more than {_MOST_FIELDS} fields. Send only the file `image`."
-            )
+            raise RequestError("bad_form", f"The form has more than {_MOST_FIELDS} fields. Send only the file `image`.")
         if name == "image" and name in fields:
-            raise RequestError(400, "bad_form", "The form has several files named `image`. Send one a request.")
+            raise RequestError("bad_form", "The form has several files named `image`. Send one a request.")
         fields[name], name = bytes(content), ""
         content.clear()
 
@@ -148,7 +143,7 @@ def _form_fields(body: bytes, boundary: bytes) -> dict[str, bytes]:
             },
         ).write(body)
     except (FormParserError, ValueError) as error:
-        raise RequestError(400, "bad_form", f"The multipart form is malformed ({error}). Send it again.") from None
+        raise RequestError("bad_form", f"The multipart form is malformed ({error}). Send it again.") from None
     if not ended:
-        raise RequestError(400, "bad_form", "The multipart form is truncated. Send the whole of it.")
+        raise RequestError("bad_form", "The multipart form is truncated. Send the whole of it.")
     return fields

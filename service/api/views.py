@@ -140,8 +140,8 @@ def lane_views(runtime: Runtime, snapshot: Snapshot) -> list[LaneView]:
     return [_lane_view(runtime.lanes[state.device], state, runtime.board) for state in snapshot.lanes]
 
 
-def contention_view(runtime: Runtime, request_counts: RequestCounts) -> Contention:
-    snapshot, found = runtime.scheduler.snapshot(), runtime.profile
+def contention_view(runtime: Runtime) -> Contention:
+    snapshot, found = runtime.scheduler.snapshot(), runtime.costs.found
     return Contention(
         policy=snapshot.policy,
         uptime_s=time.monotonic() - runtime.started_at,
@@ -154,12 +154,16 @@ def contention_view(runtime: Runtime, request_counts: RequestCounts) -> Contenti
             own_gbps=snapshot.own_gbps,
             outside_gbps=snapshot.outside_gbps,
             peak_gbps=snapshot.peak_gbps,
-            peak_source=runtime.peak_source,
+            peak_source=runtime.costs.peak_source,
             budget_gbps=snapshot.budget_gbps,
         ),
         lanes=lane_views(runtime, snapshot),
-        replicas=[_replica_view(runtime.models[state.model], state) for state in snapshot.replicas],
-        models=[_counts(model, request_counts) for model in runtime.models.values()],
+        replicas=[
+            _replica_view(runtime.models[each.model], each)
+            for each in snapshot.replicas
+            if each.model in runtime.models
+        ],
+        models=[_counts(model, runtime.request_counts) for model in runtime.models.values()],
     )
 
 

@@ -1,8 +1,6 @@
-"""The configuration: from a TOML file, from --model flags, or the default models."""
+"""The configuration's tables and keys."""
 
-import logging
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,19 +9,15 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainValidator,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from engines.core.devices import Device
-from engines.core.errors import AbreastError
 from engines.core.plan import BuildConfig, Positive, Precision, Preprocess, Record, Side, TaskName
 from service.admission.interface import Policy
-from service.config.home import abreast_home
-from service.config.toml_files import read_toml
-from service.config.validation import describe_validation_error, suggest
+from service.config.validation import suggest
 
 MEGABYTE = 1 << 20
 _ROUTE_ENDING = re.compile(r"/(infer|ready|versions/[^/]+)$")  # KServe's routes would take it for their own
@@ -157,43 +151,3 @@ class Config(Record):
         if name is not None and self.models and name not in self.models:
             raise ValueError(f"deepstack.model: no model is named {name!r}. {suggest(name, self.models)}")
         return self
-
-
-def load_config(path: Path | None, model_flags: Sequence[str] | None = None) -> Config:
-    return add_models(read_config(path), model_flags)
-
-
-def read_config(path: Path | None) -> Config:
-    if path is not None and path.suffix.lower() == ".onnx":
-        raise AbreastError(f"{path} is a model, not a configuration. Give it as --model NAME={path}.")
-    return Config() if path is None else read_toml(path, Config)
-
-
-def add_models(config: Config, model_flags: Sequence[str] | None) -> Config:
-    """Flags add to a file's models. Where neither names any, the default models are fetched."""
-    tables: dict[str, Any] = {}
-    for name, table in map(_parse_model_flag, model_flags or ()):
-        if name in tables or name in config.models:
-            raise AbreastError(f"Two models are named {name!r}. Give each --model a name of its own.")
-        tables[name] = table
-    if not tables and not config.models:
-        from service.models.defaults.models import default_models
-
-        logging.getLogger("abreast").info("No model is named, so the default models are used")
-        tables = default_models(abreast_home())
-    try:
-        return Config.model_validate({**dict(config), "models": {**config.models, **tables}})
-    except ValidationError as error:
-        raise AbreastError(
-            f"{'--model' if model_flags else 'With the default models'}: {describe_validation_error(error, Config)}"
-        ) from error
-
-
-def _parse_model_flag(flag: str) -> tuple[str, dict[str, object]]:
-    name, _, source = flag.partition("=")
-    if not name or not source:
-        raise AbreastError(f"--model {flag!r} is not NAME=PATH[@DEVICE]. Write it as --model yolo=yolov5s.onnx@dla.")
-    path, at, devices = source.rpartition("@")
-    if not at or "/" in devices or "." in devices:  # the @ belongs to the path
-        return name, {"path": source}
-    return name, {"path": path, "devices": devices.split(",")}

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Literal, Protocol, cast
 
 from engines.core.errors import AbreastError
+from engines.tasks.warm_up import StageTimes
 from service.lanes.messages import (
     HEARTBEAT_S,
     Failed,
@@ -16,11 +17,10 @@ from service.lanes.messages import (
     LaneSpec,
     Measure,
     Measured,
-    StageTimes,
     Stop,
 )
 from service.processes.channel import MessageDecoder, encode
-from service.processes.child import describe_exit, spawn
+from service.processes.child import ChildProcess, describe_exit
 
 log = logging.getLogger("abreast")
 
@@ -74,8 +74,9 @@ class Lane(asyncio.Protocol):
         """Returns once the models are loaded and warm."""
         self.state, self._failure, self._decoder = "starting", None, MessageDecoder()
         self._closed.clear()
-        self._process, connection = spawn("service.lanes.process")
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=connection)
+        child = ChildProcess("service.lanes.process")
+        self._process = child.process
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=child.connection)
         await self._ask(self.spec)
 
     async def measure(self) -> dict[str, StageTimes]:
@@ -186,4 +187,4 @@ class Lane(asyncio.Protocol):
             await asyncio.sleep(0.005)
         if self._failure is not None:
             return self._failure.reason.rstrip(".")
-        return "its process is stuck in the kernel" if code is None else f"its process {describe_exit(code)}"
+        return f"its process {describe_exit(code)}"

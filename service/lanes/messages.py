@@ -6,6 +6,7 @@ from engines.core.devices import Device
 from engines.core.errors import InputError
 from engines.core.payloads import Options, Payload, Result
 from engines.core.plan import Artifact
+from engines.tasks.warm_up import StageTimes
 
 HEARTBEAT_S = 0.25
 
@@ -58,13 +59,6 @@ class LaneReady(NamedTuple):
 
 class Heartbeat(NamedTuple):
     pass
-
-
-class StageTimes(NamedTuple):
-    prepare_s: float
-    run_s: float
-    finish_s: float
-    megapixels: float
 
 
 class Measured(NamedTuple):

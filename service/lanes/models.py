@@ -1,18 +1,15 @@
 """The models of one lane, loaded and warm."""
 
-import statistics
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from engines.builds.loading import open_engine
 from engines.core.engine import Engine, Slot
-from engines.core.payloads import EncodedImage, Options
 from engines.core.plan import Plan
-from engines.images.header import read_header
-from engines.tasks.processor import Processor, sample_payload
-from service.lanes.messages import LaneSpec, StageTimes
+from engines.tasks.processor import Processor
+from engines.tasks.warm_up import StageTimes, sample_payload, time_stages
+from service.lanes.messages import LaneSpec
 
 _SPARE_SLOTS = 2  # beyond those on the device: one being filled, one being read
 _DRIVER_TIMEOUT_S = 20.0  # bounds warm-up; once serving, the watchdog is quicker
@@ -31,20 +28,9 @@ class LoadedModel:
 
     def measure(self, most_runs: int = _MOST_TIMED_RUNS) -> StageTimes:
         """Medians over a few runs of a sample. Call it only while no job holds a slot."""
-        payload, options, slot = sample_payload(self.plan), Options(), self.engine.slots[0]
-        stages: list[tuple[float, float, float]] = []
-        while len(stages) < most_runs and sum(map(sum, stages)) < _TIMING_BUDGET_S:
-            began = time.monotonic()
-            prepared = self.processor.prepare(payload)
-            self.processor.load(prepared, slot, options)
-            loaded = time.monotonic()
-            self.engine.run(slot)
-            ran = time.monotonic()
-            self.processor.finish(prepared, slot, options)
-            stages.append((loaded - began, ran - loaded, time.monotonic() - ran))
-        prepare_s, self.run_s, finish_s = map(statistics.median, zip(*stages, strict=True))
-        header = read_header(payload.data) if isinstance(payload, EncodedImage) else None
-        return StageTimes(prepare_s, self.run_s, finish_s, header.width * header.height / 1e6 if header else 0.0)
+        times = time_stages(self.processor, self.engine, sample_payload(self.plan), most_runs, _TIMING_BUDGET_S)
+        self.run_s = times.run_s
+        return times
 
 
 def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:

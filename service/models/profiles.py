@@ -142,6 +142,11 @@ class Profile(Part):
             ),
         )
 
+    def has_measured(self, placed: "Placed") -> bool:
+        """Whether it holds this very build on this device."""
+        key = self.engine_keys().get(_label(placed))
+        return key is not None and key in (placed.artifact.key, placed.artifact.first_release_key)
+
     def engine_keys(self) -> dict[str, str]:
         return {entry.label: entry.engine_key for entry in self.replicas}
 
@@ -212,8 +217,8 @@ def profile_path(home: Path, profile: Profile) -> Path:
 
 def find_profile(home: Path, placements: Iterable[Placed], board: Board) -> FoundProfile:
     """The newest profile of exactly these models on this board with these settings."""
-    builds = {f"{placed.name}@{placed.device}": placed.artifact for placed in placements}
-    names = {label.rpartition("@")[0] for label in builds}
+    served = {_label(placed): placed for placed in placements}
+    names = {placed.name for placed in served.values()}
     related: list[tuple[list[str], Profile]] = []
     unreadable = None
     for path in sorted((home / "profiles").glob("*.json")):
@@ -223,22 +228,22 @@ def find_profile(home: Path, placements: Iterable[Placed], board: Board) -> Foun
             unreadable = str(error)
             continue
         if names & {entry.model for entry in profile.replicas}:
-            related.append(
-                (_model_changes(profile.engine_keys(), builds) + board.changes_since(profile.board), profile)
-            )
+            related.append((_model_changes(profile, served) + board.changes_since(profile.board), profile))
     if not related:
         return FoundProfile(None, unreadable)
     changes, nearest = min(related, key=lambda pair: (len(pair[0]), -pair[1].created.timestamp()))
     return FoundProfile(None, _stale_reason(nearest.created, changes)) if changes else FoundProfile(nearest, None)
 
 
-def _model_changes(then: dict[str, str], now: dict[str, Artifact]) -> list[str]:
+def _label(placed: Placed) -> str:
+    return f"{placed.name}@{placed.device}"
+
+
+def _model_changes(profile: Profile, now: dict[str, Placed]) -> list[str]:
+    then = profile.engine_keys()
     changes = [f"{label} is no longer served" for label in then if label not in now]
     changes += [f"{label} is not in it" for label in now if label not in then]
-    rebuilt = (
-        label for label in now if label in then and then[label] not in (now[label].key, now[label].first_release_key)
-    )
-    return changes + [f"{label} has changed" for label in rebuilt]
+    return changes + [f"{label} has changed" for label in now if label in then and not profile.has_measured(now[label])]
 
 
 def _stale_reason(created: datetime, changes: Sequence[str]) -> str:

@@ -1,23 +1,23 @@
-"""The models that a server offers, and what the scheduler is told of them."""
+"""The models that a server offers."""
 
+import asyncio
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 from engines.core.plan import Plan
-from engines.core.tensors import size_bytes
-from service.admission.interface import CostEstimates, Replica, ScheduledModel, SoloCost
+from engines.tasks.registry import TASKS
+from engines.tasks.task import Task
+from service.admission.interface import CostEstimates, Replica, ScheduledModel
 from service.config.schema import ModelConfig
-from service.lanes.messages import StageTimes
 from service.models.placement import Placement
-from service.models.profiles import Profile
-from service.telemetry.board import Board
 
 log = logging.getLogger("abreast")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ServedModel:
     name: str
     placements: tuple[Placement, ...]
@@ -34,6 +34,10 @@ class ServedModel:
         return self.placements[0].artifact.plan
 
     @property
+    def task(self) -> Task:
+        return TASKS[self.plan.task]
+
+    @property
     def devices(self) -> tuple[str, ...]:
         return tuple(str(placement.device) for placement in self.placements)
 
@@ -45,11 +49,56 @@ class ServedModel:
             numbers.setdefault(label, []).append(number)
         return numbers
 
-    def terms(self) -> ScheduledModel:
+    def scheduled(self) -> ScheduledModel:
         config = self.config
         return ScheduledModel(
             self.name, self.devices, self.deadline_s, config.priority, config.max_slowdown, config.min_rate
         )
+
+
+class ModelRegistry(Mapping[str, ServedModel]):
+    """By name, in the order in which they joined. It knows which are in use, so that one can leave without loss."""
+
+    def __init__(self) -> None:
+        self._models: dict[str, ServedModel] = {}
+        self._requests: Counter[ServedModel] = Counter()
+        self._leaving: dict[ServedModel, asyncio.Event] = {}
+
+    def __getitem__(self, name: str) -> ServedModel:
+        return self._models[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._models)
+
+    def __len__(self) -> int:
+        return len(self._models)
+
+    @property
+    def placements(self) -> list[Placement]:
+        """Also those of models that are still finishing their requests."""
+        return [placement for model in (*self._models.values(), *self._leaving) for placement in model.placements]
+
+    def add(self, model: ServedModel) -> None:
+        if any(placement.name == model.name for placement in self.placements):
+            raise ValueError(f"{model.name} is served already")
+        self._models[model.name] = model
+
+    async def remove(self, name: str) -> None:
+        """The model takes no more requests. Returns once those that it has have ended."""
+        model = self._models.pop(name)
+        if self._requests[model]:
+            self._leaving[model] = asyncio.Event()
+            await self._leaving[model].wait()
+            del self._leaving[model]
+        del self._requests[model]
+
+    def acquire(self, model: ServedModel) -> None:
+        self._requests[model] += 1
+
+    def release(self, model: ServedModel) -> None:
+        self._requests[model] -= 1
+        if not self._requests[model] and model in self._leaving:
+            self._leaving[model].set()
 
 
 def warn_if_unmeetable(model: ServedModel, estimates: CostEstimates) -> None:
@@ -62,45 +111,3 @@ def warn_if_unmeetable(model: ServedModel, estimates: CostEstimates) -> None:
             1000 * least_s,
             1000 * model.deadline_s,
         )
-
-
-def host_bytes(plan: Plan, megapixels: float) -> float:
-    """An estimate: the decoded image and the device's input are each written and read, and its outputs read."""
-    return 2 * 3e6 * megapixels + 2 * sum(map(size_bytes, plan.inputs)) + sum(map(size_bytes, plan.outputs))
-
-
-def estimates_from_warm_up(
-    placements: Sequence[Placement], times: Mapping[Replica, StageTimes], peak_gbps: float
-) -> CostEstimates:
-    solo = {}
-    for placement in placements:
-        replica, plan = Replica(placement.name, str(placement.device)), placement.artifact.plan
-        measured = times[replica]
-        solo[replica] = SoloCost(
-            run_s=measured.run_s,
-            demand_gbps=_estimated_demand_gbps(plan, measured.run_s, peak_gbps),
-            prepare_s=measured.prepare_s,
-            megapixels=measured.megapixels or SoloCost.megapixels,
-            finish_s=measured.finish_s,
-            host_bytes=host_bytes(plan, measured.megapixels),
-        )
-    return CostEstimates(solo, peak_gbps)
-
-
-def estimates_from_profile(profile: Profile, placements: Sequence[Placement], board: Board) -> CostEstimates:
-    """What the profile measured stands. What it only assumed follows the board, which may be better known by now."""
-    estimates, board = profile.estimates(), board.filled_from(profile.board)
-    if profile.peak.source != "assumed" or board.peak_gbps == profile.board.peak_gbps:
-        return estimates
-    solo, peak_gbps = dict(estimates.solo), board.assumed_peak_gbps()
-    estimated = {entry.replica for entry in profile.replicas if entry.demand_source == "estimate"}
-    for placement in placements:
-        if (replica := Replica(placement.name, str(placement.device))) in estimated:
-            demand_gbps = _estimated_demand_gbps(placement.artifact.plan, solo[replica].run_s, peak_gbps)
-            solo[replica] = replace(solo[replica], demand_gbps=demand_gbps)
-    return replace(estimates, solo=solo, peak_gbps=peak_gbps)
-
-
-def _estimated_demand_gbps(plan: Plan, run_s: float, peak_gbps: float) -> float:
-    # Caches serve part of a graph's bytes, so the quotient can pass what the memory is able to move.
-    return min(peak_gbps, plan.traffic_bytes / run_s / 1e9)

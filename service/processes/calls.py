@@ -1,99 +1,98 @@
-"""A process that calls functions for the doctor, so that a driver's abort or hang ends only that call."""
+"""Calls functions in a child process, so that a library's abort or hang ends only that call."""
 
 import os
-import socket
-import subprocess
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 from engines.core.errors import AbreastError, DeviceFault
-from engines.dla.remedies import REPORT
 from service.processes.channel import Channel
-from service.processes.child import describe_exit, spawn
+from service.processes.child import ChildLost, ChildProcess
 
 Returned = TypeVar("Returned")
+AnyChild = TypeVar("AnyChild", bound="Child")
 
 PATIENCE_S = 60.0
-REPORT_NOW = "Attach the self-test's file to a bug report."  # in place of the advice to run what is running
 MOST_OUTPUT_BYTES = 4000
-EXIT_WAIT_S = 5.0  # a process that is stuck in a driver may outlast even SIGKILL
 
 
 class CallFailed(Exception):
-    def __init__(self, message: str, output: str, *, explained: bool) -> None:
+    def __init__(self, message: str, output: str, error: AbreastError | OSError | None) -> None:
         super().__init__(message)
-        self.output = output  # the end of what the process printed during the call
-        self.explained = explained  # the message is one of our errors, and holds a remedy
+        self.output = output  # the end of what the process printed during the call, where that is captured
+        self.error = error  # what the function raised, unless it crashed, hung or has a bug
+
+    @property
+    def explained(self) -> bool:
+        """The message is one of our errors, and holds a remedy."""
+        return isinstance(self.error, AbreastError)
 
 
 class Child:
     """Starts on the first call, and again after a call that left it dead or unsafe."""
 
-    def __init__(self) -> None:
-        self._running: tuple[subprocess.Popen[bytes], socket.socket, Channel] | None = None
+    def __init__(self, *, capture_output: bool = True) -> None:
+        self._capture_output = capture_output
+        self._running: ChildProcess | None = None
 
-    def __enter__(self) -> "Child":
+    def __enter__(self: AnyChild) -> AnyChild:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def call(self, function: Callable[..., Returned], *arguments: object, seconds: float = PATIENCE_S) -> Returned:
-        """Raises CallFailed, as do `begin` and `resume`."""
-        returned: Returned = self._ask(function, arguments, seconds)
+    def call(
+        self,
+        function: Callable[..., Returned],
+        *arguments: object,
+        seconds: float | None = PATIENCE_S,
+        progress: Callable[[str], None] | None = None,
+    ) -> Returned:
+        """With `progress`, the function gets one more argument to report through. Raises CallFailed."""
+        returned: Returned = self._ask(function, arguments, seconds, progress)
         return returned
 
     def begin(self, function: Callable[..., Generator[None, None, Any]], *arguments: object) -> None:
         """Runs a generator up to its one `yield`, so that several children can go on from there at one moment."""
-        self._ask(function, arguments, PATIENCE_S)
+        self._ask(function, arguments)
 
     def resume(self) -> Any:
         """What that generator returns."""
-        return self._ask(None, (), PATIENCE_S)
+        return self._ask(None, ())
 
     def stop(self) -> None:
         if self._running is not None:
-            process, _, channel = self._running
+            self._running.stop()
             self._running = None
-            process.kill()
-            channel.close()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(EXIT_WAIT_S)
 
-    def _ask(self, function: Callable[..., object] | None, arguments: tuple[object, ...], seconds: float) -> Any:
-        if self._running is None:
-            process, connection = spawn(__name__)
-            self._running = process, connection, Channel(connection)
-        process, connection, channel = self._running
-        connection.settimeout(seconds)
-        with tempfile.NamedTemporaryFile(prefix="abreast-output-") as log:
+    def _ask(
+        self,
+        function: Callable[..., object] | None,
+        arguments: tuple[object, ...],
+        seconds: float | None = PATIENCE_S,
+        progress: Callable[[str], None] | None = None,
+    ) -> Any:
+        child = self._running = self._running or ChildProcess(__name__)
+        with tempfile.NamedTemporaryFile(prefix="abreast-output-") if self._capture_output else nullcontext() as log:
+            child.send((log and log.name, function, arguments, progress is not None))
             try:
-                channel.send((log.name, function, arguments))
-                outcome, value = channel.receive()
-            except TimeoutError:
-                outcome, value = "lost", f"The process gave no answer in {seconds:g} s and was ended."
-            except (EOFError, ConnectionError):
-                outcome, value = "lost", f"The process {_ending(process)}."
-            if outcome == "returned":
-                return value
-            output = log.read()[-MOST_OUTPUT_BYTES:].decode(errors="replace").strip()
-        if outcome != "refused":
+                while (reply := child.receive(seconds))[0] == "progress" and progress:
+                    progress(reply[1])
+            except ChildLost as lost:
+                reply = "lost", f"The process {lost}.", None
+            if reply[0] == "returned":
+                return reply[1]
+            output = log.read()[-MOST_OUTPUT_BYTES:].decode(errors="replace").strip() if log else ""
+        outcome, message, error = reply
+        if not isinstance(error, AbreastError) or isinstance(error, DeviceFault):
             self.stop()
         if outcome == "lost" and output:
-            value += f" It last printed: {output.splitlines()[-1][-300:]}"
-        raise CallFailed(value, output, explained=outcome in ("refused", "fault"))
-
-
-def _ending(process: "subprocess.Popen[bytes]") -> str:
-    try:
-        return describe_exit(process.wait(EXIT_WAIT_S))
-    except subprocess.TimeoutExpired:
-        return "hung up"
+            message += f" It last printed: {output.splitlines()[-1][-300:]}"
+        raise CallFailed(message, output, error)
 
 
 def _advance(generator: Generator[None, None, Any]) -> Any:
@@ -105,23 +104,29 @@ def _advance(generator: Generator[None, None, Any]) -> Any:
 
 def main(channel: Channel) -> None:
     begun: Generator[None, None, Any] | None = None
+    reply: tuple[object, ...]
     while True:
         try:
-            log, function, arguments = channel.receive()
+            log, function, arguments, reports = channel.receive()
         except EOFError:
             return
-        with Path(log).open("ab") as file:
-            for stream in (sys.stdout, sys.stderr):
-                os.dup2(file.fileno(), stream.fileno())
+        if log:
+            with Path(log).open("ab") as file:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(file.fileno(), stream.fileno())
+        if reports:
+            arguments += (lambda text: channel.send(("progress", text)),)
         try:
             value = function(*arguments) if function else begun
             if isinstance(value, Generator):
                 begun, value = value, _advance(value)
             reply = "returned", value
         except AbreastError as error:
-            reply = "fault" if isinstance(error, DeviceFault) else "refused", str(error).replace(REPORT, REPORT_NOW)
+            reply = "raised", str(error), error
+        except OSError as error:
+            reply = "raised", f"{type(error).__name__}: {error}", error
         except Exception as error:  # whatever a library raises is a result here
             traceback.print_exc()
-            reply = "raised", f"{type(error).__name__}: {error}"
+            reply = "raised", f"{type(error).__name__}: {error}", None
         sys.stdout.flush()
         channel.send(reply)

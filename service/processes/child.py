@@ -8,14 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
-from engines.core.errors import AbreastError
 from engines.cpu.offline_cores import guard_onnxruntime
 from service.processes.channel import Channel
 
-Returned = TypeVar("Returned")
+EXIT_WAIT_S = 5.0  # a process that is stuck in a driver may outlast even SIGKILL
 
 # Not `-m`, which would let a service.py in the user's working folder shadow ours.
 _BOOTSTRAP = (
@@ -25,21 +25,59 @@ _BOOTSTRAP = (
 _SOCKET_BUFFER_BYTES = 4 << 20  # a frame crosses in one write, as far as the kernel's limit allows
 
 
-def spawn(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    """Runs `main(channel)` of the module in a new process, which ends when the returned socket closes."""
-    ours, theirs = socket.socketpair()
-    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
-    environment.pop("ABREAST_API_KEY", None)
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, module, str(theirs.fileno()), json.dumps(sys.path)],
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # a library's chatter must not mix with --json
-            pass_fds=[theirs.fileno()],
-            env=environment,
-        )
-    return process, ours
+class ChildLost(Exception):
+    """It ended or hung without an answer. The text completes "The process ..."."""
+
+
+class ChildProcess:
+    """Runs `main(channel)` of a module in a new process, which ends when `connection` closes.
+
+    An event loop takes `connection` over. Any other caller uses `send` and `receive`.
+    """
+
+    def __init__(self, module: str) -> None:
+        self.connection, theirs = socket.socketpair()
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+        environment.pop("ABREAST_API_KEY", None)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, module, str(theirs.fileno()), json.dumps(sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # a library's chatter must not mix with --json
+                pass_fds=[theirs.fileno()],
+                env=environment,
+            )
+
+    @cached_property
+    def _channel(self) -> Channel:
+        return Channel(self.connection)
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # the next `receive` says why the child has gone
+            self._channel.send(message)
+
+    def receive(self, seconds: float | None = None) -> Any:
+        """Raises ChildLost, after which the process is gone."""
+        self.connection.settimeout(seconds)
+        try:
+            return self._channel.receive()
+        except TimeoutError:
+            ending = f"gave no answer in {seconds:g} s and was ended"
+            self.stop()
+        except EOFError:
+            self.stop(EXIT_WAIT_S)
+            ending = describe_exit(self.process.returncode)
+        raise ChildLost(ending)
+
+    def stop(self, grace_s: float = 0.0) -> None:
+        """Gives the process this long to end by itself."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(grace_s)
+        self.process.kill()
+        self._channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(EXIT_WAIT_S)
 
 
 def enter() -> None:
@@ -60,48 +98,7 @@ def _end_with_parent(connection: socket.socket) -> None:
     os._exit(1)
 
 
-def describe_exit(code: int) -> str:
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "is stuck in the kernel"
     return f"ended with status {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
-
-
-def child_lost(process: "subprocess.Popen[bytes]", purpose: str) -> AbreastError:
-    """For a child that has hung up without an answer."""
-    return AbreastError(
-        f"The process for {purpose} {describe_exit(process.wait())}. The lines above may say why; "
-        "check the free memory, and run `abreast doctor`."
-    )
-
-
-def call_in_child(
-    function: Callable[..., Returned], *arguments: object, progress: Callable[[str], None], doing: str
-) -> Returned:
-    """Returns `function(*arguments, progress)` from a short-lived process, and raises its AbreastError."""
-    process, connection = spawn(__name__)
-    channel = Channel(connection)
-    try:
-        channel.send((function, arguments))
-        while True:
-            kind, value = channel.receive()
-            if kind == "progress":
-                progress(value)
-            elif kind == "error":
-                raise value
-            else:
-                returned: Returned = value
-                return returned
-    except (EOFError, ConnectionError):
-        raise child_lost(process, doing) from None
-    finally:
-        channel.close()
-        process.kill()
-        process.wait()
-
-
-def main(channel: Channel) -> None:
-    function, arguments = channel.receive()
-    outcome: tuple[str, Any]
-    try:
-        outcome = "returned", function(*arguments, lambda text: channel.send(("progress", text)))
-    except (AbreastError, OSError) as error:
-        outcome = "error", error
-    channel.send(outcome)

@@ -14,14 +14,12 @@ class MemoryBudget:
         limit = self._limit_mb * MEGABYTE
         if already + size > limit:
             raise RequestError(
-                413,
                 "request_too_large",
                 f"This request needs {(already + size) / MEGABYTE:.1f} MB, and all together may hold "
                 f"{self._limit_mb:g} MB. Send a smaller one, or raise limits.max_held_mb.",
             )
         if self.held + size > limit:
             raise RequestError(
-                429,
                 "memory",
                 f"Requests already hold {self.held / MEGABYTE:.1f} of {self._limit_mb:g} MB, and this one needs "
                 f"{size / MEGABYTE:.1f} more. Retry shortly, send smaller images, or raise limits.max_held_mb.",

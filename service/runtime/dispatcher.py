@@ -28,15 +28,13 @@ class Dispatcher:
         self._wake: asyncio.TimerHandle | None = None
         for lane in lanes.values():
             lane.listener = self
-            if lane.state != "ready":
-                scheduler.lane_down(lane.device)
 
     def submit(self, record: RequestRecord) -> "asyncio.Future[None]":
-        """The future is done once the ticket has its result or its problem. Call `close` after the reply."""
+        """The future is done once the record has its result or its error. Call `close` after the reply."""
         settled = record.settled = self._loop.create_future()
         if refusal := self._offer(record):
-            status, code = (503, "lane_down") if refusal.reason == "unavailable" else (429, refusal.reason)
-            self._settle(record, RequestError(status, code, refusal.message, refusal.retry_after_s))
+            code = "lane_down" if refusal.reason == "unavailable" else refusal.reason
+            self._settle(record, RequestError(code, refusal.message, refusal.retry_after_s))
             return settled
         if self._drops_late_work:
             record.timer = self._loop.call_later(record.deadline - time.monotonic(), self._expire, record)
@@ -45,8 +43,8 @@ class Dispatcher:
 
     def abandon(self, record: RequestRecord) -> None:
         """The client has left, so its work is dropped unless it is already running."""
-        if record.result is None and record.problem is None:
-            self._withdraw(record, RequestError(499, "client_left", "The client left before its answer."))
+        if record.result is None and record.error is None:
+            self._withdraw(record, RequestError("client_left", "The client left before its answer."))
 
     def close(self, record: RequestRecord) -> None:
         self.abandon(record)
@@ -86,7 +84,7 @@ class Dispatcher:
             is_harmless = record.started is None and (record.prepared or device_at_fault)
             if not is_harmless or self._offer(record):
                 message = f"The lane {lane.device} failed during this request and is starting again. Retry shortly."
-                self._settle(record, RequestError(503, "lane_down", message, lane.retry_after_s))
+                self._settle(record, RequestError("lane_down", message, lane.retry_after_s))
         self._decide()
 
     def lane_came_up(self, lane: Lane) -> None:
@@ -121,7 +119,7 @@ class Dispatcher:
             self._settle(record, RequestError.from_input(ending.error))
         elif isinstance(ending, Rejected):
             self._settle(
-                record, RequestError(504, "failed", "The request could not be finished. The server's log says why.")
+                record, RequestError("failed", "The request could not be finished. The server's log says why.")
             )
         else:
             self._settle(record, _too_late(record))
@@ -147,8 +145,8 @@ class Dispatcher:
         if record.started is None:  # a job that has started is worth its late answer
             self._withdraw(record, _too_late(record))
 
-    def _withdraw(self, record: RequestRecord, problem: RequestError) -> None:
-        self._settle(record, problem)
+    def _withdraw(self, record: RequestRecord, error: RequestError) -> None:
+        self._settle(record, error)
         if record.id in self._in_lanes:
             self._send(record, Drop(record.id))
             if self._scheduler.cancel(record.id):  # else it is granted, and the lane will say what became of it
@@ -159,9 +157,9 @@ class Dispatcher:
         assert record.device is not None
         self._outbox.setdefault(record.device, []).append(message)
 
-    def _settle(self, record: RequestRecord, problem: RequestError | None) -> None:
+    def _settle(self, record: RequestRecord, error: RequestError | None) -> None:
         assert record.settled is not None
-        record.problem = problem
+        record.error = error
         if record.timer is not None:
             record.timer.cancel()
             record.timer = None
@@ -172,7 +170,6 @@ class Dispatcher:
 def _too_late(record: RequestRecord) -> RequestError:
     deadline_ms = 1000 * (record.deadline - record.arrived)
     return RequestError(
-        504,
         "deadline_missed",
         f"The request was admitted, but could no longer finish within {deadline_ms:g} ms, or gave way to a higher "
         "priority, and was dropped. Send a newer or smaller frame, or raise deadline_ms.",

@@ -1,4 +1,4 @@
-"""A request on its way through admission and a lane."""
+"""What is known of a request on its way through admission and a lane."""
 
 import asyncio
 from dataclasses import dataclass
@@ -9,12 +9,20 @@ from service.runtime.errors import RequestError
 
 Outcome = Literal["on_time", "late", "refused", "dropped", "abandoned", "invalid", "failed"]
 
+REFUSAL_CODES = ("deadline", "bandwidth", "queue", "memory")
+_OUTCOME_BY_CODE: dict[str, Outcome] = {
+    **dict.fromkeys(REFUSAL_CODES, "refused"),
+    "client_left": "abandoned",
+    "lane_down": "failed",
+    "deadline_missed": "dropped",
+    "failed": "dropped",
+}
 _DEFAULT_OPTIONS = Options()
 
 
 @dataclass(eq=False, slots=True)
 class RequestRecord:
-    """Times are seconds of `time.monotonic`. Listeners get the ticket when it has ended, without its payload."""
+    """Times are seconds of `time.monotonic`. Listeners get it when the request has ended, without its payload."""
 
     model: str
     arrived: float
@@ -34,7 +42,7 @@ class RequestRecord:
     held_s: float = 0.0  # ready, with its device free, and held back for another lane's sake
     ended: float = 0.0
     result: Result | None = None
-    problem: RequestError | None = None
+    error: RequestError | None = None
 
     settled: "asyncio.Future[None] | None" = None
     timer: asyncio.TimerHandle | None = None
@@ -46,10 +54,9 @@ class RequestRecord:
 
     @property
     def outcome(self) -> Outcome:
-        if self.problem is None:
+        if self.error is None:
             return "on_time" if self.ended <= self.deadline else "late"
-        by_status: dict[int, Outcome] = {429: "refused", 499: "abandoned", 503: "failed", 504: "dropped"}
-        return by_status.get(self.problem.status, "invalid")
+        return _OUTCOME_BY_CODE.get(self.error.code, "invalid")
 
     def timing_ms(self, now: float) -> dict[str, float]:
         """`queue` is all that is not one of the three stages."""

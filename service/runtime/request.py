@@ -1,98 +1,85 @@
-"""One inference request, from its first byte to its answer. Every protocol goes through it."""
+"""The one entry to the runtime: an inference request, from its first byte to its result, whoever sent it."""
 
 import asyncio
 import time
-import zlib
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from types import TracebackType
-
-from starlette.requests import Request
 
 from engines.core.errors import InputError
 from engines.core.payloads import EncodedImage, Options, Payload, RawFrame, Tensors
 from engines.images.checks import check_payload
 from engines.images.header import read_header
-from service.config.schema import MEGABYTE
 from service.models.registry import ServedModel
-from service.runtime.budget import MemoryBudget
 from service.runtime.errors import RequestError
 from service.runtime.records import RequestRecord
 from service.runtime.runtime import Runtime
 
 _DECODED_BYTES_PER_PIXEL = 3
 _DEEPEST_BYTES_PER_PIXEL = 8  # 16-bit RGBA, which the header's size does not rule out
-_INFLATED_AT_ONCE = 256 << 10
 
 
 class InferenceRequest:
-    """Leave the `with` block once the reply is made: that ends the request's deadline and frees its bytes."""
+    """Leave the `with` block once the result is passed on: that ends the deadline, frees the bytes and counts it.
 
-    def __init__(self, request: Request) -> None:
-        self.runtime: Runtime = request.app.state.runtime
-        self._request = request
-        self._budget: MemoryBudget = request.app.state.budget
-        self._limits = self.runtime.config.limits
+    with InferenceRequest(runtime) as inference:
+        inference.choose_model("yolo")
+        record = await inference.run(EncodedImage(data), Options())
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.limits = runtime.config.limits
         self._held = 0
         self._arrived = time.monotonic()
         self._model: ServedModel | None = None
-        self._ticket: RequestRecord | None = None
+        self._record: RequestRecord | None = None
 
     def __enter__(self) -> "InferenceRequest":
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._budget.give_back(self._held)
-        problem = RequestError.from_input(error) if isinstance(error, InputError) else error
-        now, record = time.monotonic(), self._ticket
+    def __exit__(self, kind: object, raised: BaseException | None, trace: TracebackType | None) -> None:
+        self.runtime.budget.give_back(self._held)
+        error = RequestError.from_input(raised) if isinstance(raised, InputError) else raised
+        now, model, record = time.monotonic(), self._model, self._record
         if record is not None:
             record.ended = now
             self.runtime.dispatcher.close(record)
             record.payload = None
-        elif self._model is not None and isinstance(problem, RequestError):
-            record = RequestRecord(
-                self._model.name, self._arrived, now, self._model.config.priority, ended=now, problem=problem
-            )
+        elif model is not None and isinstance(error, RequestError):
+            record = RequestRecord(model.name, self._arrived, now, model.config.priority, ended=now, error=error)
         if record is not None:
             for listener in self.runtime.listeners:
                 listener(record)
-            # A raised problem leads back here through its traceback; the cycle would keep the body until a collection.
-            record.problem = record.result = None
-        if isinstance(error, InputError):
-            raise RequestError.from_input(error) from None
+            # A raised error leads back here through its traceback; the cycle would keep the body until a collection.
+            record.error = record.result = None
+        if model is not None:
+            self.runtime.models.release(model)
+        if isinstance(raised, InputError):
+            raise RequestError.from_input(raised) from None
 
-    def choose(self, name: str) -> ServedModel:
+    def choose_model(self, name: str) -> ServedModel:
         self._model = self.runtime.model(name)
+        self.runtime.models.acquire(self._model)
         return self._model
 
     def hold(self, size: int) -> None:
-        self._budget.take(size, self._held)
+        """Counts these bytes against the memory budget until the request ends."""
+        self.runtime.budget.take(size, self._held)
         self._held += size
 
-    async def body(self) -> bytes:
-        headers = self._request.headers
-        declared = int(headers.get("content-length") or 0)
-        self._check_body_size(declared)
-        # Counted as it comes, so that a client that only promises a large body takes nothing from the others.
-        self._budget.check(declared)
-        received, more = bytearray(), True
-        while more:
-            message = await self._request.receive()
-            if message["type"] == "http.disconnect":
-                raise RequestError(499, "client_left", "The client left before it had sent the body.")
-            chunk, more = message.get("body", b""), message.get("more_body", False)
-            self._check_body_size(len(received) + len(chunk))
-            self.hold(len(chunk))
-            if more or received:
-                received += chunk
+    def mark_arrival(self) -> None:
+        """The deadline counts from now, and not from this object's making."""
         self._arrived = time.monotonic()
-        body = bytes(received or chunk)
-        encoding = headers.get("content-encoding", "").lower()
-        return await self._inflate(body) if encoding in ("gzip", "deflate") else body
 
-    async def infer(
-        self, payload: Payload, options: Options, deadline_ms: float | None, priority: int | None
+    async def run(
+        self,
+        payload: Payload,
+        options: Options,
+        deadline_ms: float | None = None,
+        priority: int | None = None,
+        sender_leaves: Callable[[], Awaitable[object]] | None = None,
     ) -> RequestRecord:
-        """Returns a ticket that has its result."""
+        """Returns a record that has its result. If `sender_leaves` returns first, the work is dropped."""
         model = self._model
         assert model is not None
         check_payload(payload, model.plan)
@@ -101,49 +88,19 @@ class InferenceRequest:
         record = RequestRecord(
             model.name, self._arrived, deadline, priority or model.config.priority, payload, options, megapixels
         )
-        self._ticket, dispatcher = record, self.runtime.dispatcher
+        self._record, dispatcher = record, self.runtime.dispatcher
         settled = dispatcher.submit(record)
-        if not settled.done():
-            # The body has been read, so the next message can only say that the client has gone.
-            departure = asyncio.ensure_future(self._request.receive())
+        if sender_leaves is not None and not settled.done():
+            departure = asyncio.ensure_future(sender_leaves())
             departure.add_done_callback(lambda _: None if settled.done() else dispatcher.abandon(record))
             try:
                 await settled
             finally:
                 departure.cancel()
-        if record.problem is not None:
-            raise record.problem
+        await settled
+        if record.error is not None:
+            raise record.error
         return record
-
-    def _check_body_size(self, size: int) -> None:
-        if size > self._limits.max_body_mb * MEGABYTE:
-            raise RequestError(
-                413,
-                "body_too_large",
-                f"The body is over the limit of {self._limits.max_body_mb:g} MB. "
-                "Send a smaller image, or raise limits.max_body_mb.",
-            )
-
-    async def _inflate(self, body: bytes) -> bytes:
-        """In steps, with other requests served in between."""
-        inflater, chunks, size, read = zlib.decompressobj(zlib.MAX_WBITS | 32), [], 0, 0
-        with suppress(zlib.error):
-            while not inflater.eof:
-                piece = body[read : read + _INFLATED_AT_ONCE]
-                chunk = inflater.decompress(piece, _INFLATED_AT_ONCE)
-                if not piece and not chunk:
-                    break
-                read += len(piece) - len(inflater.unconsumed_tail)
-                size += len(chunk)
-                self._check_body_size(size)
-                self.hold(len(chunk))
-                chunks.append(chunk)
-                await asyncio.sleep(0)
-        if not inflater.eof:
-            raise RequestError(
-                400, "bad_request", "The body is not what its Content-Encoding says. Send it uncompressed."
-            )
-        return b"".join(chunks)
 
     def _hold_decoded(self, payload: Payload) -> float | None:
         """Returns the image's megapixels."""
@@ -151,10 +108,9 @@ class InferenceRequest:
             self.hold(sum(array.nbytes for array in payload.arrays.values()))
             return None
         header = read_header(payload.data) if isinstance(payload, EncodedImage) else payload
-        pixels, most = header.width * header.height, self._limits.max_megapixels
+        pixels, most = header.width * header.height, self.limits.max_megapixels
         if pixels > most * 1e6:
             raise RequestError(
-                413,
                 "image_too_large",
                 f"The image is {header.width}x{header.height}, over the limit of {most:g} megapixels. "
                 "Scale it down, or raise limits.max_megapixels.",

@@ -5,22 +5,27 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 
 from engines.images import kernels
-from service.admission.interface import CostEstimates, Replica, SchedulerSettings, deadline_of
+from service.admission.interface import Replica, SchedulerSettings, deadline_of
 from service.admission.scheduler import Scheduler
-from service.config.home import abreast_home
 from service.config.labels import labels_for
 from service.config.schema import Config
 from service.config.validation import suggest
 from service.lanes.lane import Lane
-from service.lanes.messages import LaneModel, LaneSpec, StageTimes
+from service.lanes.messages import LaneModel, LaneSpec
+from service.models.estimates import CostSources
 from service.models.placement import Placement, place
-from service.models.profiles import FoundProfile, PeakSource, find_profile
-from service.models.registry import ServedModel, estimates_from_profile, estimates_from_warm_up, warn_if_unmeetable
+from service.models.registry import (
+    ModelRegistry,
+    ServedModel,
+    warn_if_unmeetable,
+)
+from service.runtime.budget import MemoryBudget
+from service.runtime.counts import RequestCounts
 from service.runtime.dispatcher import Dispatcher
 from service.runtime.errors import RequestError
 from service.runtime.records import RequestRecord
@@ -35,9 +40,8 @@ _BOARD_INTERVAL_S = 10.0
 
 
 class Runtime:
-    """`models`, `lanes`, `estimates`, `scheduler` and `dispatcher` are filled once `started` is true."""
+    """Requests enter through `InferenceRequest`. The scheduler and the dispatcher exist once `started` is true."""
 
-    estimates: CostEstimates
     scheduler: Scheduler
     dispatcher: Dispatcher
 
@@ -46,53 +50,58 @@ class Runtime:
         self.board = read_board()
         self.started = False
         self.started_at = time.monotonic()
-        self.models: dict[str, ServedModel] = {}
+        self.models = ModelRegistry()
         self.lanes: dict[str, Lane] = {}
-        self.profile = FoundProfile(None, None)
+        self.costs = CostSources()
+        self.budget = MemoryBudget(config.limits.max_held_mb)
+        self.request_counts = RequestCounts(config.models)
         self.bandwidth = BandwidthReading(None, "none", "The counter has not been read yet.")
-        self.listeners: list[Callable[[RequestRecord], None]] = []  # hear of each request to a known model, as it ends
-        self._placements: list[Placement] = []
-        self._warm_up: dict[Replica, StageTimes] = {}
-        self._in_use = self.profile  # what admission goes by; it may have gone stale since
+        # They hear of each request to a known model, as it ends.
+        self.listeners: list[Callable[[RequestRecord], None]] = [self.request_counts.count]
         self._background: list[asyncio.Task[None]] = []
         self._closing = ExitStack()
 
     async def start(self) -> None:
         if reason := kernels.absence():
             log.warning("%s", reason)
-        placements = self._placements = await _place_in_background(self.config)
+        placements = await _place_in_background(self.config)
         labels = {each.name: labels_for(each.name, each.artifact.plan, each.config.labels) for each in placements}
         workers = await self._start_lanes(placements)
-        # One lane at a time, so that each is timed alone.
-        self._warm_up = {
-            Replica(name, device): stages
-            for device, lane in self.lanes.items()
-            for name, stages in (await lane.measure()).items()
-        }
+        for device, lane in self.lanes.items():  # one at a time, so that each is timed alone
+            self.costs.warm_up |= {Replica(name, device): stages for name, stages in (await lane.measure()).items()}
         await self._read_board()  # the counters may have arrived during a build of minutes
-        self._find_profile()
-        self._use_profile()
-        self.estimates = self._form_estimates()
-        for name, config in self.config.models.items():
-            solo_s = max(cost.run_s for replica, cost in self.estimates.solo.items() if replica.model == name)
-            replicas = tuple(each for each in placements if each.name == name)
-            self.models[name] = ServedModel(name, replicas, labels[name], deadline_of(config.deadline_ms, solo_s))
-            warn_if_unmeetable(self.models[name], self.estimates)
+        self.costs.find_profile(placements, self.board)
+        self.costs.use_found_profile()
         admission = self.config.admission
         settings = SchedulerSettings(
             admission.policy, admission.max_queue, admission.budget_gbps, workers, grant_ahead=True
         )
-        self.scheduler = Scheduler(
-            [each.terms() for each in self.models.values()], self.estimates, settings, time.monotonic
-        )
+        self.scheduler = Scheduler([], self.costs.estimates([], self.board), settings, time.monotonic)
         self.dispatcher = Dispatcher(self.scheduler, self.lanes, drops_late_work=admission.policy != "fifo")
+        for name in self.config.models:
+            self.add_model([each for each in placements if each.name == name], labels[name])
         chores = [self._follow_bandwidth(), self._follow_board(), *(lane.supervise() for lane in self.lanes.values())]
         self._background = [asyncio.create_task(chore) for chore in chores]
         self.started, self.started_at = True, time.monotonic()
 
-    @property
-    def peak_source(self) -> PeakSource:
-        return self._in_use.peak_source
+    def add_model(self, replicas: Sequence[Placement], labels: tuple[str, ...]) -> None:
+        """Starts to serve a model that its lanes have loaded and timed."""
+        name, config = replicas[0].name, replicas[0].config
+        estimates = self.costs.estimates([*self.models.placements, *replicas], self.board)
+        run_s = max(estimates.solo[each.replica].run_s for each in replicas)
+        model = ServedModel(name, tuple(replicas), labels, deadline_of(config.deadline_ms, run_s))
+        warn_if_unmeetable(model, estimates)
+        self.models.add(model)
+        self.request_counts.include(name)
+        self.scheduler.add_model(model.scheduled(), estimates)
+        for device in model.devices:
+            if self.lanes[device].state != "ready":
+                self.scheduler.lane_down(device)
+
+    async def remove_model(self, name: str) -> None:
+        """Returns once the requests that it had are answered. The other models are not disturbed."""
+        await self.models.remove(name)
+        self.scheduler.remove_model(name)
 
     async def watch(self) -> None:
         """Never returns. Raises what a background task raised, since the server must not go on without one."""
@@ -108,13 +117,12 @@ class Runtime:
     def require_started(self) -> None:
         if not self.started:
             message = "The server is still building or loading its models. Retry once /v2/health/ready answers 200."
-            raise RequestError(503, "starting", message, retry_after_s=1)
+            raise RequestError("starting", message, retry_after_s=1)
 
     def model(self, name: str) -> ServedModel:
-        if name not in self.config.models:
-            raise RequestError(
-                404, "unknown_model", f"No model is named {name[:100]!r}. {suggest(name, self.config.models)}."
-            )
+        known = self.models if self.started else self.config.models
+        if name not in known:
+            raise RequestError("unknown_model", f"No model is named {name[:100]!r}. {suggest(name, known)}.")
         self.require_started()
         return self.models[name]
 
@@ -123,7 +131,7 @@ class Runtime:
         detectors = (name for name, model in self.models.items() if model.plan.task == "detect")
         name = self.config.deepstack.model or next(detectors, None)
         if name is None:
-            raise RequestError(404, "unknown_model", "This server has no detector. Add one to its configuration.")
+            raise RequestError("unknown_model", "This server has no detector. Add one to its configuration.")
         return name
 
     def is_ready(self, model: ServedModel) -> bool:
@@ -149,23 +157,6 @@ class Runtime:
                 raise outcome
         return workers
 
-    def _find_profile(self) -> None:
-        found = find_profile(abreast_home(), self._placements, self.board)
-        if found.stale_reason and found.stale_reason != self.profile.stale_reason:
-            log.warning("%s", found.stale_reason)
-        self.profile = found
-
-    def _use_profile(self) -> None:
-        profile = self.profile.profile
-        if profile is not None and profile != self._in_use.profile:
-            log.info("Admission goes by the profile of %s", f"{profile.created:%Y-%m-%d}")
-        self._in_use = self.profile
-
-    def _form_estimates(self) -> CostEstimates:
-        if self._in_use.profile is not None:
-            return estimates_from_profile(self._in_use.profile, self._placements, self.board)
-        return estimates_from_warm_up(self._placements, self._warm_up, self.board.assumed_peak_gbps())
-
     async def _read_board(self) -> None:
         self.board = (await asyncio.to_thread(read_board)).filled_from(self.board)
 
@@ -183,23 +174,23 @@ class Runtime:
             before = self.board
             await self._read_board()
             if before.settings() != self.board.settings():
-                await asyncio.to_thread(self._find_profile)
+                await asyncio.to_thread(self.costs.find_profile, self.models.placements, self.board)
                 # A profile that a change has made stale stays, and live timings correct it. One that turns out
                 # never to have fitted this board goes, as it would have at the start.
-                if self.profile.profile is not None or not self.board.changes_since(before):
-                    self._use_profile()
+                if self.costs.found.profile is not None or not self.board.changes_since(before):
+                    self.costs.use_found_profile()
             self._revise_estimates()
 
     def _revise_estimates(self) -> None:
-        before, self.estimates = self.estimates, self._form_estimates()
-        if self.estimates != before:
-            self.scheduler.revise(self.estimates)
-        if self.estimates.peak_gbps != before.peak_gbps:
+        before, estimates = self.scheduler.estimates, self.costs.estimates(self.models.placements, self.board)
+        if estimates != before:
+            self.scheduler.revise(estimates)
+        if estimates.peak_gbps != before.peak_gbps:
             log.info(
                 "The board's settings have changed or become known. The sustainable DRAM bandwidth is now %.1f GB/s "
                 "(%s), not %.1f.",
-                self.estimates.peak_gbps,
-                self.peak_source,
+                estimates.peak_gbps,
+                self.costs.peak_source,
                 before.peak_gbps,
             )
 

@@ -8,6 +8,7 @@ import numpy as np
 from engines.core.engine import Shortlist
 from engines.core.payloads import Options
 from engines.core.tensors import Array
+from engines.tasks.ranking import best_first
 from engines.tasks.yolo.head_reader import BOX_FIELDS, OBJECTNESS, HeadReader, sigmoid
 
 
@@ -79,11 +80,3 @@ def wanted_classes(class_ids: tuple[int, ...], class_count: int) -> Array:
     wanted = np.zeros(class_count, np.bool_)
     wanted[[class_id for class_id in class_ids if 0 <= class_id < class_count]] = True
     return wanted
-
-
-def best_first(scores: Array, limit: int) -> Array:
-    """The indices of at most `limit` scores."""
-    if len(scores) <= limit:
-        return (-scores).argsort(kind="stable")
-    best = np.sort(np.argpartition(-scores, limit)[:limit])
-    return best[(-scores[best]).argsort(kind="stable")]

@@ -9,8 +9,8 @@ def command(config: ConfigArgument = None, model: ModelOption = None, as_json: J
     Example: abreast build --model yolo=yolov5s.onnx@dla
     """
     from service.config.labels import labels_for
-    from service.config.schema import load_config
     from service.models.placement import place
+    from service.models.selection import load_config
 
     builds = []
     for placement in place(load_config(config, model)):

@@ -90,7 +90,9 @@ def _inspect(build_config: "BuildConfig") -> dict[str, Any]:
 def _task(facts: dict[str, Any]) -> str:
     if facts["task"] == "raw":
         return "tensors in, tensors out (task raw)"
-    kind = "a detector" if facts["task"] == "detect" else "a classifier"
+    from engines.tasks.registry import TASKS
+
+    kind = TASKS[facts["task"]].noun
     names = "named" if facts["labels"] else "unnamed"
     classes = f"{facts['class_count']} {names} class{'es' * (facts['class_count'] > 1)}"
     return f"{kind} of {classes}, for {facts['image']['height']}x{facts['image']['width']} images"

@@ -37,9 +37,9 @@ def command(
     """
     from service.cli.progress import progress_bar
     from service.config.home import abreast_home
-    from service.config.schema import load_config
     from service.models.placement import place
     from service.models.profiles import profile_path
+    from service.models.selection import load_config
     from service.tools.profiler.measurement import Method
     from service.tools.profiler.profile_run import profile_placements
 

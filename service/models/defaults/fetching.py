@@ -12,11 +12,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from engines.core.errors import AbreastError
 from service.models.defaults import sources
 from service.models.defaults.download import download_all, without_credentials
 from service.models.defaults.sources import Source
-from service.processes.child import call_in_child
+from service.processes.calls import CallFailed, Child
 
 log = logging.getLogger("abreast")
 
@@ -81,12 +80,15 @@ def _fetch(folder: Path, scratch: Path, names: Collection[str]) -> dict[str, str
     if sources.RESNET18_WEIGHTS in files:
         arguments = files[sources.RESNET18_WEIGHTS], files.get(sources.IMAGENET_NAMES), scratch / RESNET_FILE
         try:
-            call_in_child(_convert_resnet, *arguments, progress=log.info, doing="converting ResNet-18")
-        except AbreastError as error:
-            return {**problems, RESNET_FILE: str(error)}
+            with Child() as child:
+                child.call(_convert_resnet, *arguments, seconds=None, progress=log.info)
+        except CallFailed as failure:
+            if isinstance(failure.error, OSError):
+                raise failure.error from None
+            return {**problems, RESNET_FILE: str(failure)}
         _publish(scratch / RESNET_FILE, folder / RESNET_FILE)
-        if failure := failures.get(sources.IMAGENET_NAMES):
-            remedy = _explain(sources.IMAGENET_NAMES, failure, folder)
+        if missed := failures.get(sources.IMAGENET_NAMES):
+            remedy = _explain(sources.IMAGENET_NAMES, missed, folder)
             log.warning("resnet18 will give class numbers, not names: %s Then delete %s there.", remedy, RESNET_FILE)
     return problems
 

@@ -1,9 +1,8 @@
 """The process behind a ProcessExecutor."""
 
-import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -12,19 +11,19 @@ from engines.builds.loading import open_engine
 from engines.core.engine import Engine
 from engines.core.errors import AbreastError
 from engines.core.payloads import EncodedImage, Options
-from engines.images.header import read_header
 from engines.images.memory import keep_large_buffers
-from engines.tasks.processor import Processor, sample_payload
+from engines.tasks.processor import Processor
+from engines.tasks.warm_up import sample_payload, time_stages
 from service.admission.interface import deadline_of
+from service.models.estimates import host_bytes
 from service.models.placement import Placement
-from service.models.registry import host_bytes
 from service.processes.channel import Channel
 from service.telemetry.board import Board
 from service.telemetry.hardware import describe_hardware
 from service.tools.profiler.executors import LoadedReplica, Run
 
 DEVICE_TIMEOUT_S = 10.0
-STAGE_RUNS, STAGE_SECONDS = 15, 0.5  # a stage is timed until either is reached
+TIMED_RUNS, TIMING_BUDGET_S = 15, 1.5
 
 
 def main(channel: Channel) -> None:
@@ -75,17 +74,10 @@ def _repeat(engine: Engine, period_s: float, commands: "SimpleQueue[Sequence[Any
 
 def _warm_up(placed: Placement, engine: Engine, board: Board, image: bytes | None) -> LoadedReplica:
     """Leaves the sample in the engine's slot."""
-    plan, slot, options = placed.artifact.plan, engine.slots[0], Options()
-    processor = Processor(placed.artifact, reduced_decode=placed.config.reduced_decode)
+    plan, processor = placed.artifact.plan, Processor(placed.artifact, reduced_decode=placed.config.reduced_decode)
     payload = EncodedImage(image) if image is not None and plan.image is not None else sample_payload(plan)
-    prepared = processor.prepare(payload)
-    prepare_s = _median_s(lambda: processor.load(processor.prepare(payload), slot, options))
-    run_s = _median_s(lambda: engine.run(slot))
-    finish_s = _median_s(lambda: processor.finish(prepared, slot, options))
-    pixels = 0
-    if isinstance(payload, EncodedImage):
-        header = read_header(payload.data)
-        pixels = header.width * header.height
+    processor.run(engine, payload, Options())  # a first run is slow, and says nothing of the next
+    prepare_s, run_s, finish_s, megapixels = time_stages(processor, engine, payload, TIMED_RUNS, TIMING_BUDGET_S)
     hardware = describe_hardware(placed.device, board, _gpu_name() if placed.device.kind == "gpu" else None)
     return LoadedReplica(
         model=placed.name,
@@ -96,12 +88,12 @@ def _warm_up(placed: Placement, engine: Engine, board: Board, image: bytes | Non
         precision=plan.precision,
         run_s=run_s,
         traffic_bytes=plan.traffic_bytes,
-        deadline_ms=1000 * deadline_of(placed.config.deadline_ms, prepare_s + run_s + finish_s),
+        deadline_ms=1000 * deadline_of(placed.config.deadline_ms, run_s),
         priority=placed.config.priority,
         prepare_s=prepare_s,
         finish_s=finish_s,
-        megapixels=pixels / 1e6,
-        host_bytes=host_bytes(plan, pixels / 1e6),
+        megapixels=megapixels,
+        host_bytes=host_bytes(plan, megapixels),
     )
 
 
@@ -109,13 +101,3 @@ def _gpu_name() -> str | None:
     from engines.gpu.probe import gpu_identity
 
     return gpu_identity().get("name")
-
-
-def _median_s(stage: Callable[[], object]) -> float:
-    stage()
-    lengths: list[float] = []
-    while len(lengths) < STAGE_RUNS and sum(lengths) < STAGE_SECONDS:
-        started = time.perf_counter()
-        stage()
-        lengths.append(time.perf_counter() - started)
-    return statistics.median(lengths)

@@ -37,7 +37,7 @@ def load(artifact, slot, seed, floor=-math.inf):
     """Fills the slot, and returns the rows that it should give."""
     pixels = plans.random_pixels(artifact.plan, seed)
     slot.inputs["images"].write(pixels)
-    slot.objectness_floor = floor
+    slot.score_floor = floor
     return plans.head_rows(artifact.plan, plans.reference(artifact.plan, artifact.folder, pixels))
 
 
@@ -64,7 +64,7 @@ def test_only_the_shortlist_comes_back_and_it_has_every_passing_row(standins, tm
         assert engine.replays_graphs
         (slot,) = engine.slots
         expected = load(artifact, slot, seed=1)
-        slot.objectness_floor = floor = float(np.sort(expected[:, 4])[-300])
+        slot.score_floor = floor = float(np.sort(expected[:, 4])[-300])
         gpu.copied_bytes.update(to_device=0, to_host=0)
         engine.run(slot)
 
@@ -81,10 +81,10 @@ def test_whole_heads_come_back_exactly_when_the_weakest_picked_row_passes(detect
         engine.run(slot)
         weakest = float(slot.shortlist.logits[:, 4].min())
 
-        slot.objectness_floor = weakest
+        slot.score_floor = weakest
         engine.run(slot)
         assert slot.shortlist is not None
-        slot.objectness_floor = weakest - 1e-6  # less than FP16 can tell apart
+        slot.score_floor = weakest - 1e-6  # less than FP16 can tell apart
         engine.run(slot)
         assert_whole_heads(detector, slot, expected)
 

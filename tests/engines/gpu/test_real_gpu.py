@@ -98,7 +98,7 @@ def test_the_shortlist_gives_the_boxes_of_the_whole_heads(yolo, photos, conf):
             prepared = processor.prepare(photo)
             processor.load(prepared, first, options)
             processor.load(prepared, second, options)
-            second.objectness_floor = -math.inf
+            second.score_floor = -math.inf
             engine.submit(first)
             engine.submit(second)
             engine.wait(first)

@@ -7,9 +7,9 @@ from engines.core.payloads import EncodedImage, RawFrame
 from engines.core.plan import ImageInput, TensorSpec
 from engines.core.tensors import TensorBuffer
 from engines.images import kernels
+from engines.images.compiled import choose_writer
 from engines.images.fitting import fit_payload
 from engines.images.inputs import model_input
-from engines.tasks.processor import choose_writer
 from tests.engines.images.samples import encode, picture
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -10,13 +10,15 @@ from engines.core.payloads import Options, RawFrame
 from engines.core.plan import ImageInput, TensorSpec, YoloHead, YoloLevel
 from engines.core.tensors import TensorBuffer, row_bytes, size_bytes
 from engines.images import kernels
-from engines.images.compiled import CompiledHead, CompiledPlaneWriter, CompiledWriter
+from engines.images.compiled import CompiledPlaneWriter, CompiledWriter
 from engines.images.fitting import FittedImage
 from engines.images.inputs import InputWriter
 from engines.tasks.processor import Processor
+from engines.tasks.yolo.compiled_head import CompiledHead
 from engines.tasks.yolo.head_reader import HeadReader
 from tests.boxes import match_boxes
 from tests.engines.images.samples import artifact, slot_for, store
+from tests.numpy_processor import numpy_processor
 
 HEAD_LAYOUTS = [("float16", "chw16"), ("float32", "linear"), ("float16", "dla_linear"), ("float16", "chw32")]
 
@@ -108,7 +110,7 @@ def test_detections_are_the_same(library, dtype, layout, seed):
             max_candidates=random.choice([1, 10, 600, 600]).item(),
         )
         width, height = random.integers(1, 90, 2).tolist() if case else (1, 1)
-        ours, reference = Processor(model), Processor(model, compiled=False)
+        ours, reference = Processor(model), numpy_processor(model)
         prepared = ours.prepare(RawFrame(bytes(width * height * 3), width, height, "rgb"))
         result, expected = (processor.finish(prepared, slot, options) for processor in (ours, reference))
         assert len(result.scores) == len(expected.scores)
@@ -124,7 +126,7 @@ def test_a_pipeline_calls_the_kernels_unless_told_not_to(library, monkeypatch):
     slot = slot_for(model.plan)
     slot.inputs["images"] = TensorBuffer.allocate(input_of(model.plan.image.height, model.plan.image.width)[1])
     for compiled in (False, True):
-        processor = Processor(model, compiled=compiled)
+        processor = Processor(model) if compiled else numpy_processor(model)
         prepared = processor.prepare(RawFrame(bytes(3), 1, 1, "rgb"))
         processor.load(prepared, slot, Options())
         with monkeypatch.context() as patch:

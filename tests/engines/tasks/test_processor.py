@@ -10,7 +10,8 @@ from engines.core.payloads import EncodedImage, Options, RawFrame, Tensors
 from engines.core.plan import DEVICE_GRAPH_FILE, TAIL_GRAPH_FILE, ImageInput, TensorSpec, YoloHead, YoloLevel
 from engines.core.tensors import TensorBuffer
 from engines.cpu.engine import CpuEngine
-from engines.tasks.processor import Processor, sample_payload
+from engines.tasks.processor import Processor
+from engines.tasks.warm_up import sample_payload
 from tests.boxes import Agreement, box_rows, match_boxes
 from tests.engines.images.samples import artifact, slot_for, store
 
@@ -156,9 +157,9 @@ def test_nothing_found(dtype, layout, scale, options):
 def test_a_shortlist_replaces_the_outputs():
     processor, slot = head_model()
     expected = finish(processor, slot)
-    assert np.log(0.25 / 0.75) - 0.01 < slot.objectness_floor < np.log(0.25 / 0.75)
+    assert np.log(0.25 / 0.75) - 0.01 < slot.score_floor < np.log(0.25 / 0.75)
     logits = np.concatenate([level.reshape(-1, 12) for level in head_logits(processor.plan, slot)])
-    positions = np.random.default_rng(0).permutation(np.flatnonzero(logits[:, 4] > slot.objectness_floor - 1))
+    positions = np.random.default_rng(0).permutation(np.flatnonzero(logits[:, 4] > slot.score_floor - 1))
     slot.shortlist = Shortlist(positions.astype(np.int32), logits[positions])
     for buffer in slot.outputs.values():
         buffer.memory.fill(0)

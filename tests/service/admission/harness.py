@@ -20,7 +20,7 @@ def model(name, devices, run, *, prepare=0, deadline=1000, priority=2, slowdown=
     return terms, SoloCost(run / 1e3, demand, prepare / 1e3), slowdown
 
 
-def beliefs_of(models, *, profiled=True):
+def estimates_of(models, *, profiled=True):
     solo = {Replica(terms.name, device): cost for terms, cost, _ in models for device in terms.devices}
     slowed = {terms.name: slowdown for terms, _, slowdown in models}
     pairs = {(a, frozenset([b])): slowed[a.model] for a, b in itertools.permutations(solo, 2) if a.device != b.device}
@@ -30,8 +30,8 @@ def beliefs_of(models, *, profiled=True):
 def world(models, rates, *, seconds=2, settings=None, profiled=True, **more):
     """A plain rate is Poisson."""
     arrivals = {name: rate if isinstance(rate, Arrivals) else Arrivals("poisson", rate) for name, rate in rates.items()}
-    terms, believed = [each[0] for each in models], beliefs_of(models, profiled=profiled)
-    return World(terms, beliefs_of(models), believed, arrivals, seconds, settings or SchedulerSettings(), **more)
+    terms, believed = [each[0] for each in models], estimates_of(models, profiled=profiled)
+    return World(terms, estimates_of(models), believed, arrivals, seconds, settings or SchedulerSettings(), **more)
 
 
 class Harness:
@@ -39,7 +39,7 @@ class Harness:
         self.now = 5_000_000.0  # seconds, as a monotonic clock reads after two months
         self.terms = {terms.name: terms for terms, _, _ in models}
         self.scheduler = Scheduler(
-            list(self.terms.values()), beliefs_of(models), SchedulerSettings(**settings), lambda: self.now
+            list(self.terms.values()), estimates_of(models), SchedulerSettings(**settings), lambda: self.now
         )
         self._ids = itertools.count(1)
         self.last_id = 0

@@ -6,7 +6,7 @@ from service.admission.interface import Admission, Refusal, SchedulerSettings
 from service.admission.scheduler import Scheduler
 from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import Arrivals, Change
-from tests.service.admission.harness import Harness, beliefs_of, model, world
+from tests.service.admission.harness import Harness, estimates_of, model, world
 
 
 def test_one_spike_changes_little_and_a_lasting_change_is_adopted():
@@ -144,7 +144,7 @@ def test_the_handover_to_a_lane_is_not_stretched_by_a_co_runner():
 
 
 def unprofiled(models, peak_gbps):
-    return replace(beliefs_of(models, profiled=False), peak_gbps=peak_gbps)
+    return replace(estimates_of(models, profiled=False), peak_gbps=peak_gbps)
 
 
 def test_revised_beliefs_predict_as_if_they_had_been_held_from_the_start():

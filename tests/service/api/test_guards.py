@@ -12,7 +12,7 @@ import pytest
 
 from engines.core.errors import AbreastError
 from service.api.keys import load_api_key
-from tests.scenes import PICTURE, assert_problem, encoded, shapes_table
+from tests.scenes import PICTURE, assert_error, encoded, shapes_table
 from tests.servers import eventually, serving
 
 KEY = "correct-horse"
@@ -77,7 +77,7 @@ def test_the_ways_to_give_the_key(stranger):
     assert stranger.get("/v1/lanes", auth=("anyone", KEY)).status_code == 200
     for wrong in (f"Bearer {KEY}x", "Bearer", "Basic !!!", KEY, "Bearer å".encode()):
         reply = stranger.get("/v1/lanes", headers={"authorization": wrong})
-        assert_problem(reply, 401, "unauthorized")
+        assert_error(reply, 401, "unauthorized")
         assert reply.headers["www-authenticate"].startswith("Basic")
 
 
@@ -108,23 +108,23 @@ def test_logs_are_json_with_the_request_id_and_without_the_key(server):
 
 
 def test_a_large_body_is_refused_before_it_is_sent(connect):
-    assert_problem(raw_reply(connect(HEAD + b"Content-Length: 2000000\r\n\r\n")), 413, "body_too_large", "max_body_mb")
+    assert_error(raw_reply(connect(HEAD + b"Content-Length: 2000000\r\n\r\n")), 413, "body_too_large", "max_body_mb")
 
 
 def test_a_large_body_is_refused_however_it_is_sent(server):
-    assert_problem(server.infer("shapes", (bytes(100_000) for _ in range(30))), 413, "body_too_large")
+    assert_error(server.infer("shapes", (bytes(100_000) for _ in range(30))), 413, "body_too_large")
     bomb = {"content": gzip.compress(bytes(50 << 20), 1), "headers": {"content-encoding": "gzip"}}
-    assert_problem(server.http.post("/v1/models/shapes/infer", **bomb), 413, "body_too_large")
+    assert_error(server.http.post("/v1/models/shapes/infer", **bomb), 413, "body_too_large")
 
 
 def test_pixels_are_limited_from_the_header(server):
     small = encoded(np.zeros((1, 1), np.uint8))
     liar = small[:16] + struct.pack(">II", 60_000, 60_000) + small[24:]
-    assert_problem(server.infer("shapes", liar), 413, "image_too_large", "60000x60000")
+    assert_error(server.infer("shapes", liar), 413, "image_too_large", "60000x60000")
 
 
 def test_decoded_bytes_count_towards_what_is_held(server):
-    assert_problem(server.infer("shapes", encoded(np.zeros((990, 990), np.uint8))), 413, "request_too_large")
+    assert_error(server.infer("shapes", encoded(np.zeros((990, 990), np.uint8))), 413, "request_too_large")
 
 
 def test_bytes_held_by_others_refuse_a_request_until_they_are_freed(server, connect):
@@ -136,7 +136,7 @@ def test_bytes_held_by_others_refuse_a_request_until_they_are_freed(server, conn
             return probe.recv(12).endswith(b"429")
 
     eventually(would_be_refused)
-    assert_problem(server.infer("shapes", larger), 429, "memory", "max_held_mb")
+    assert_error(server.infer("shapes", larger), 429, "memory", "max_held_mb")
     for connection in stalled:
         connection.close()
     eventually(lambda: server.infer("shapes", larger).status_code == 200)
@@ -144,19 +144,19 @@ def test_bytes_held_by_others_refuse_a_request_until_they_are_freed(server, conn
 
 def test_slow_senders_are_cut_off(connect):
     silent, in_headers, in_body = connect(), connect(HEAD), connect(HEAD + b"Content-Length: 9\r\n\r\n1")
-    assert_problem(raw_reply(in_headers), 408, "too_slow", "body_timeout_s")
-    assert_problem(raw_reply(in_body), 408, "too_slow")
+    assert_error(raw_reply(in_headers), 408, "too_slow", "body_timeout_s")
+    assert_error(raw_reply(in_body), 408, "too_slow")
     assert silent.recv(1) == b""
 
 
 def test_malformed_and_endless_headers_get_json(connect):
-    assert_problem(raw_reply(connect(b"\x16\x03\x01 hello")), 400, "bad_request", "TLS")
-    assert_problem(raw_reply(connect(HEAD + b"X: " + b"x" * 600_000)), 400, "bad_request", "too long")
+    assert_error(raw_reply(connect(b"\x16\x03\x01 hello")), 400, "bad_request", "TLS")
+    assert_error(raw_reply(connect(HEAD + b"X: " + b"x" * 600_000)), 400, "bad_request", "too long")
 
 
 def test_connections_are_limited(server, connect):
     held = [connect() for _ in range(8)]
-    assert_problem(raw_reply(connect(b"GET /v2 HTTP/1.1\r\n\r\n")), 429, "connections", "max_connections")
+    assert_error(raw_reply(connect(b"GET /v2 HTTP/1.1\r\n\r\n")), 429, "connections", "max_connections")
     for connection in held:
         connection.close()
     eventually(lambda: server.infer("shapes", PICTURE).status_code == 200)

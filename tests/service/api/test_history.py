@@ -34,8 +34,8 @@ class Past:
         self._end(record)
 
     def refuse(self):
-        problem = RequestError(429, "bandwidth", "No room.")
-        self._end(RequestRecord("resnet", 0, 1, 1, problem=problem))
+        error = RequestError("bandwidth", "No room.")
+        self._end(RequestRecord("resnet", 0, 1, 1, error=error))
 
     def _end(self, record):
         self.request_counts.count(record)
@@ -93,7 +93,7 @@ def test_history_is_bounded_and_refusals_push_nothing_out(past):
     assert len(past.history.seconds.since(0)) == KEPT_SECONDS
 
 
-def test_no_listener_keeps_a_ticket():
+def test_no_listener_keeps_a_record():
     class Watched(RequestRecord):
         pass
 

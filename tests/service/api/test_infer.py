@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.scenes import PICTURE, SCENE, assert_found_the_scene, assert_problem, encoded
+from tests.scenes import PICTURE, SCENE, assert_error, assert_found_the_scene, encoded
 
 URL = "/v1/models/shapes/infer"
 BASE64 = base64.b64encode(PICTURE).decode()
@@ -90,7 +90,7 @@ def test_raw_frames(server, pixel_format, pixels):
     query = {"format": pixel_format, "width": 480, "height": 320}
     assert_found_the_scene(server.infer("shapes", pixels.tobytes(), **query))
     assert_found_the_scene(server.http.post(URL, params=query, files={"image": pixels.tobytes()}))
-    assert_problem(server.infer("shapes", pixels.tobytes()[1:], **query), 400, "bad_frame", "480x320")
+    assert_error(server.infer("shapes", pixels.tobytes()[1:], **query), 400, "bad_frame", "480x320")
 
 
 def test_a_raw_frame_whose_pixels_spell_json_is_still_a_frame(server):
@@ -146,7 +146,7 @@ def test_a_classifier_gives_its_best_classes(server):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_body_is_explained(server, body, status, code, word):
-    assert_problem(server.infer("shapes", body), status, code, word)
+    assert_error(server.infer("shapes", body), status, code, word)
 
 
 @pytest.mark.parametrize(
@@ -164,20 +164,20 @@ def test_a_bad_body_is_explained(server, body, status, code, word):
     ],
 )
 def test_a_bad_parameter_is_explained(server, query, word):
-    assert_problem(server.infer("shapes", PICTURE, **query), 422, "bad_parameter", word)
+    assert_error(server.infer("shapes", PICTURE, **query), 422, "bad_parameter", word)
 
 
 def test_wrong_models_and_routes_are_explained(server):
-    assert_problem(server.infer("shape", PICTURE), 404, "unknown_model", "Did you mean shapes?")
-    assert_problem(server.infer("raw", PICTURE), 400, "bad_tensor", "/v2/models/raw/infer")
-    assert_problem(server.http.get("/nothing"), 404, "no_such_route", "/docs")
-    assert_problem(server.http.get(URL), 405, "wrong_method", "GET")
+    assert_error(server.infer("shape", PICTURE), 404, "unknown_model", "Did you mean shapes?")
+    assert_error(server.infer("raw", PICTURE), 400, "bad_tensor", "/v2/models/raw/infer")
+    assert_error(server.http.get("/nothing"), 404, "no_such_route", "/docs")
+    assert_error(server.http.get(URL), 405, "wrong_method", "GET")
 
 
 def test_a_deadline_that_cannot_be_met_is_refused_before_the_image_is_decoded(server):
     before = server.counts("shapes")
     reply = server.infer("shapes", PICTURE[: len(PICTURE) // 2], deadline_ms=0.01)  # decoding it would give a 400
-    assert_problem(reply, 429, "deadline")
+    assert_error(reply, 429, "deadline")
     assert int(reply.headers["retry-after"]) >= 1
     after = server.counts("shapes")
     assert after["refusals"]["deadline"] == before["refusals"].get("deadline", 0) + 1
@@ -205,4 +205,4 @@ def test_a_compressed_body_of_many_steps_arrives_whole_or_is_refused(server):
     for level in (0, 6):
         packed = gzip.compress(bitmap, level)
         assert post(packed).json()["detections"] == server.infer("shapes", bitmap).json()["detections"]
-        assert_problem(post(packed[:-100]), 400, "bad_request", "Content-Encoding")
+        assert_error(post(packed[:-100]), 400, "bad_request", "Content-Encoding")

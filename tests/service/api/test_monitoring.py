@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.browser import chromium, visit
 from tests.graphs import classifier
 from tests.promtool import assert_promtool_accepts
-from tests.scenes import PICTURE, SCENE, assert_problem, assert_shows_the_scene, encoded, shapes_table
+from tests.scenes import PICTURE, SCENE, assert_error, assert_shows_the_scene, encoded, shapes_table
 from tests.servers import ROOT, eventually, serving
 
 KEY = "a key"
@@ -141,14 +141,14 @@ def scrape(server):
 def test_the_key_guards_the_page_its_data_and_the_metrics(server):
     with httpx.Client(base_url=server.url, trust_env=False) as stranger:
         for path in ("/", "/dashboard/main.js", "/dashboard/news", "/metrics"):
-            assert_problem(stranger.get(path), 401, "unauthorized")
+            assert_error(stranger.get(path), 401, "unauthorized")
 
 
 def test_the_page_may_load_nothing_from_elsewhere(server):
     policy = dict(part.split(None, 1) for part in server.http.get("/").headers["content-security-policy"].split(";"))
     assert policy["default-src"] == "'none'"
     assert {sources for name, sources in policy.items() if name.endswith("-src")} == {"'none'", "'self'"}
-    assert_problem(server.http.get("/dashboard/..%2Fdashboard.py"), 404, "no_such_route")
+    assert_error(server.http.get("/dashboard/..%2Fdashboard.py"), 404, "no_such_route")
 
 
 def test_news_has_only_what_is_new_and_starts_over_for_another_server(server):
@@ -165,7 +165,7 @@ def test_news_has_only_what_is_new_and_starts_over_for_another_server(server):
     assert len(afresh["runs"]) == news["seen"]["runs"]
     assert [model["name"] for model in afresh["models"]] == [DETECTOR, "kinds"]
     assert server.http.get("/dashboard/news", params={**seen, "runs": 10**30}).json()["runs"] == []
-    assert_problem(server.http.get("/dashboard/news?runs=-1"), 422, "bad_parameter", "runs")
+    assert_error(server.http.get("/dashboard/news?runs=-1"), 422, "bad_parameter", "runs")
 
 
 def test_metrics_follow_the_requests(server):

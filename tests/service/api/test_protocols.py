@@ -12,7 +12,7 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests import graphs
-from tests.scenes import PICTURE, SCENE, assert_problem, assert_shows_the_scene, encoded
+from tests.scenes import PICTURE, SCENE, assert_error, assert_shows_the_scene, encoded
 
 X = np.random.default_rng(0).normal(size=(1, 5, 6, 7)).astype(np.float32)
 
@@ -108,7 +108,7 @@ def test_an_image_in_plain_json(server):
 )
 def test_a_wrong_tensor_is_explained(server, change, word):
     tensor = {"name": "x", "shape": X.shape, "datatype": "FP32", "data": X.tolist(), **change}
-    assert_problem(server.http.post("/v2/models/raw/infer", json={"inputs": [tensor]}), 400, "bad_tensor", word)
+    assert_error(server.http.post("/v2/models/raw/infer", json={"inputs": [tensor]}), 400, "bad_tensor", word)
 
 
 def test_a_wrong_kserve_request_is_explained(server):
@@ -119,10 +119,10 @@ def test_a_wrong_kserve_request_is_explained(server):
         headers = {"Inference-Header-Content-Length": str(length or len(text))}
         return server.http.post("/v2/models/shapes/infer", content=text + binary, headers=headers)
 
-    assert_problem(post({"inputs": [tensor]}, b"\xff" * 8), 400, "bad_tensor", "length")
-    assert_problem(post({"inputs": [tensor]}, length=10**6), 400, "bad_request", "Inference-Header-Content-Length")
-    assert_problem(post({"inputs": [tensor], "outputs": [{"name": "box"}]}), 400, "bad_tensor", "Did you mean boxes?")
-    assert_problem(post({}), 400, "bad_request", "inputs is missing")
+    assert_error(post({"inputs": [tensor]}, b"\xff" * 8), 400, "bad_tensor", "length")
+    assert_error(post({"inputs": [tensor]}, length=10**6), 400, "bad_request", "Inference-Header-Content-Length")
+    assert_error(post({"inputs": [tensor], "outputs": [{"name": "box"}]}), 400, "bad_tensor", "Did you mean boxes?")
+    assert_error(post({}), 400, "bad_request", "inputs is missing")
 
 
 def test_deepstack_as_frigate_calls_it(server):

@@ -5,7 +5,7 @@ import pytest
 from engines.core.devices import Device
 from engines.core.errors import AbreastError
 from service.config.labels import read_labels
-from service.config.schema import load_config
+from service.models.selection import load_config
 
 CLEAN = """\
 [server]

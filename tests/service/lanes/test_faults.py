@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.scenes import PICTURE, assert_found_the_scene, assert_problem, distinct_pictures, shapes_table
+from tests.scenes import PICTURE, assert_error, assert_found_the_scene, distinct_pictures, shapes_table
 from tests.servers import descendants, eventually, is_running, serving
 
 OTHER_PICTURE = distinct_pictures(1)[0]
@@ -91,7 +91,7 @@ def assert_answered_or_told(replies):
         if reply.status_code == 200:
             assert_found_the_scene(reply)
         else:
-            assert_problem(reply, 503, "lane_down")
+            assert_error(reply, 503, "lane_down")
             assert "retry-after" in reply.headers
 
 
@@ -113,7 +113,7 @@ def test_a_device_error_never_returns_the_last_frames_output(server, inject, fau
     before = server.lanes()["dla:0"]
     assert server.infer("first", OTHER_PICTURE).status_code == 200
     inject(f"0 {fault} once")
-    assert_problem(server.infer("first", PICTURE), 503, "lane_down", "dla:0")
+    assert_error(server.infer("first", PICTURE), 503, "lane_down", "dla:0")
     assert word in wait_for_restart(server, "dla:0", before)["last_error"]
     assert_found_the_scene(server.infer("first", PICTURE))
 
@@ -128,7 +128,7 @@ def test_a_hung_lane_is_replaced_and_its_waiting_work_moves_to_the_replica(serve
     assert_found_the_scene(server.infer("first", PICTURE))
     assert doomed.result().status_code in (429, 504)
     assert not hung.done(), "a deadline does not wait for the hang to be noticed"
-    assert_problem(hung.result(), 503, "lane_down")
+    assert_error(hung.result(), 503, "lane_down")
     for future in futures:
         assert_found_the_scene(future.result())
     assert "did not leave the device" in wait_for_restart(server, "dla:1", before)["last_error"]
@@ -144,7 +144,7 @@ def test_a_lane_may_die_holding_jobs_whose_clients_have_left(server, inject, poo
     for connection in leavers:
         connection.close()
     eventually(lambda: server.counts("second")["abandoned"] == abandoned + 3)
-    assert_problem(staying.result(), 503, "lane_down")
+    assert_error(staying.result(), 503, "lane_down")
     assert wait_for_restart(server, "dla:1", before)["queue_depth"] == 0
     assert "Traceback" not in server.log
 
@@ -152,14 +152,14 @@ def test_a_lane_may_die_holding_jobs_whose_clients_have_left(server, inject, poo
 def test_a_frozen_lane_is_replaced(server):
     before = server.lanes()["dla:1"]
     os.kill(before["pid"], signal.SIGSTOP)
-    assert_problem(server.infer("second", PICTURE), 503, "lane_down")
+    assert_error(server.infer("second", PICTURE), 503, "lane_down")
     assert "stopped answering" in wait_for_restart(server, "dla:1", before)["last_error"]
 
 
 def test_an_image_that_crashed_a_lane_is_not_tried_on_the_next(server, inject):
     before = server.lanes()
     inject("* abort always")
-    assert_problem(server.infer("both", PICTURE), 503, "lane_down")
+    assert_error(server.infer("both", PICTURE), 503, "lane_down")
     assert sum(lane["pid"] == before[device]["pid"] for device, lane in server.lanes().items()) == 1
 
 
@@ -170,8 +170,8 @@ def test_a_lane_that_keeps_dying_backs_off_and_readiness_tells(server, inject, f
     eventually(lambda: server.log[logged:].count("Trying again in") >= 2)
     delays = [float(line.split()[-2]) for line in server.log[logged:].splitlines() if "Trying again in" in line]
     assert delays[1] == 2 * delays[0] > 0
-    assert_problem(server.http.get("/v2/health/ready"), 503, "lane_down", "dla:0")
-    assert_problem(server.infer("first", PICTURE), 503, "lane_down")
+    assert_error(server.http.get("/v2/health/ready"), 503, "lane_down", "dla:0")
+    assert_error(server.infer("first", PICTURE), 503, "lane_down")
     assert [server.http.get(f"/v2/models/{name}/ready").status_code for name in ("first", "both")] == [503, 200]
     assert server.http.get("/v2/health/live").status_code == 200
     assert server.infer("both", PICTURE).json()["device"] == "dla:1"

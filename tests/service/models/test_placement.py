@@ -74,7 +74,7 @@ def test_a_layer_that_the_builder_rejects_is_cut_off_and_the_build_tried_again(b
     assert cut.device_macs < whole.device_macs
 
 
-@pytest.mark.parametrize("fault", ["error", "split"])
+@pytest.mark.parametrize("fault", ["error", "split", "crash"])
 def test_a_failed_dla_build_moves_on_loudly_and_stops_only_where_nothing_is_left(build, tmp_path, fault):
     failing = {"jetson": True, "env": {"STANDIN_DLA_BUILD_FAULT": fault, "ABREAST_HOME": tmp_path / "home"}}
     graphs.classifier(tmp_path / "m.onnx")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.core.devices import Device
+from engines.dla.remedies import REPORT
 from engines.tensorrt.library import takes_int8_scales
 from service.processes.calls import CallFailed, Child
 from service.telemetry.counters_file import counters_path
@@ -19,6 +20,7 @@ from service.tools.doctor.selftest.measuring import measure_counter, measure_mem
 from service.tools.doctor.selftest.running import FEW_TASKS, Run, raw_descriptors, run_case, run_case_on_cue
 
 BUILD_PATIENCE_S = 1800.0
+REPORT_NOW = "Attach the self-test's file to a bug report."  # in place of the advice to run what is running
 MANY_TASKS = 300  # far more than the 32 that a queue of the kernel's driver holds
 TOGETHER_S = 1.0
 GPU = Device("gpu")
@@ -63,6 +65,7 @@ class _Stages:
     def _note(self, name: str, outcome: Outcome, text: str, *devices: Device, **details: Any) -> None:
         hardware = dict.fromkeys(self._machine.hardware(device.kind, device.index).name for device in devices)
         ran_on = " and ".join(hardware) or None
+        text = text.replace(REPORT, REPORT_NOW)
         check = Check(name, outcome, text, ran_on, {key: value for key, value in details.items() if value})
         self._evidence.checks.append(check)
         self._on_check(check)

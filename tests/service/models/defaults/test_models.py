@@ -21,6 +21,7 @@ from service.config.schema import Config
 from service.models.defaults import fetching, sources
 from service.models.defaults.embedded import SHAPES_MODEL
 from service.models.defaults.models import default_models
+from service.processes.calls import CallFailed
 from tests.service.models.defaults.tiny_resnet import tiny_weights
 
 NAMES = ["tench", "jack-o'-lantern", "café"]
@@ -233,9 +234,9 @@ def test_a_full_disk_while_downloading(folder, only_yolo_missing, monkeypatch, c
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), AbreastError("No memory left")])
 def test_a_failed_conversion_spares_the_other_model(folder, monkeypatch, caplog, error):
     def fail(*_, **__):
-        raise error
+        raise CallFailed(str(error), "", error)
 
-    monkeypatch.setattr(fetching, "call_in_child", fail)
+    monkeypatch.setattr(fetching.Child, "call", fail)
     assert list(default_models(folder.parent)) == ["yolov5n", "shapes-gpu"]
     assert " left" in caplog.text
     assert listing(folder) == ["yolov5n.onnx"]

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from service.config.schema import load_config
+from service.models.selection import load_config
 from service.telemetry.clocks import Clock
 from service.tools.report.capacity import Capacity, RateRow
 from service.tools.report.figures import work_out
