@@ -25,6 +25,7 @@ test-arm: $(VENV)/.has-tests
 lint: $(VENV)/.has-tests
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/mypy
 
 $(VENV)/.created:
