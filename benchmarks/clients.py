@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import uvloop
 
+from service.common.percentiles import nearest_rank
 from service.tools.bench.connection import Connection, Target
 
 _PATIENCE_S = 60
@@ -114,6 +115,5 @@ def answered_per_second(replies: Sequence[Reply], seconds: float) -> float:
     return sum(reply.status == 200 for reply in replies) / seconds
 
 
-def percentile_ms(replies: Sequence[Reply], share: float) -> float:
-    latencies = sorted(reply.latency_s for reply in replies)
-    return 1000 * latencies[min(len(latencies) - 1, int(share * len(latencies)))]
+def percentile_ms(replies: Sequence[Reply], percent: int) -> float:
+    return 1000 * nearest_rank(sorted(reply.latency_s for reply in replies), percent)

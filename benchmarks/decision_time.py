@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks.common import verdict
 from service.admission.interface import Admission, Decisions, JobSpec, Refusal
 from service.admission.scheduler import Scheduler
+from service.common.percentiles import nearest_rank
 from service.tools.simulator.scenario import load_scenario
 from service.tools.simulator.scenario_world import world_from
 from service.tools.simulator.simulation import simulate
@@ -83,7 +84,7 @@ def main() -> int:
     for name, world in {**usual, **deep}.items():
         times, depth = time_decisions(world)
         cells = [
-            f"{statistics.median(times[kind]):.0f} / {statistics.quantiles(times[kind], n=100)[-1]:.0f}"
+            f"{statistics.median(times[kind]):.0f} / {nearest_rank(sorted(times[kind]), 99):.0f}"
             for kind in ("admit", "refuse", "dispatch")
         ]
         print(f"{name:18}{depth:6.0f}" + "".join(f"{cell:>14}" for cell in cells))

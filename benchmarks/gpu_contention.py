@@ -19,13 +19,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-import numpy as np
-
 from benchmarks.common import argument_parser, verdict
 from benchmarks.polled_lanes import LoadWork, Now, PolledExecutor, PolledGenerator, PolledServer, Poller, Stream, Work
 from engines.core.errors import AbreastError
 from service.admission.interface import Policy, ScheduledModel, SchedulerSettings
 from service.admission.priors import SlowdownPriors
+from service.common.percentiles import nearest_rank
 from service.models.profiles import Profile
 from service.telemetry.board import Board
 from service.tools.profiler import intervals
@@ -139,13 +138,13 @@ def compare_policies(bed: Testbed, profile: Profile, scenario: Scenario, seconds
 
 def _outcome(played: list[tuple[Stream, Stream]], seconds: float) -> Outcome:
     offered = sum(frames.offered for frames, _ in played)
-    p50, p99 = np.percentile([1000 * each for frames, _ in played for each in frames.latencies] or [0], [50, 99])
+    latencies_ms = sorted(1000 * each for frames, _ in played for each in frames.latencies) or [0.0]
     return Outcome(
         frames=offered,
         on_time_share=sum(frames.on_time for frames, _ in played) / offered,
         refused=sum(frames.refused for frames, _ in played),
-        p50_ms=float(p50),
-        p99_ms=float(p99),
+        p50_ms=nearest_rank(latencies_ms, 50),
+        p99_ms=nearest_rank(latencies_ms, 99),
         flood_per_s=sum(flood.on_time for _, flood in played) / seconds,
     )
 

@@ -28,8 +28,8 @@ def row(name: str, server: Server, messages: list[Message], clients: int, refere
     lane_mb = max(resident_mb(lane["pid"]) for lane in server.lanes().values())
     failed = sum(reply.status != 200 for reply in replies)
     print(
-        f"{name:28}{answered_per_second(replies, seconds):8.0f}{cpu_ms:8.2f}{percentile_ms(replies, 0.5):9.1f}"
-        f"{percentile_ms(replies, 0.99):9.1f}{resident_mb(server.process.pid):9.0f}{lane_mb:8.0f}{failed:8}"
+        f"{name:28}{answered_per_second(replies, seconds):8.0f}{cpu_ms:8.2f}{percentile_ms(replies, 50):9.1f}"
+        f"{percentile_ms(replies, 99):9.1f}{resident_mb(server.process.pid):9.0f}{lane_mb:8.0f}{failed:8}"
     )
     if references is None:
         return not failed and any(b'"box"' in reply.body for reply in replies)

@@ -13,6 +13,7 @@ import sys
 from benchmarks.clients import answered_per_second, closed_loop
 from benchmarks.common import argument_parser, coco_images, machine, pin, verdict
 from benchmarks.replaying import CACHE, messages_for, replaying, yolo_table
+from service.common.percentiles import nearest_rank
 from service.tools.bench.load import run_load
 from service.tools.bench.streams import Load
 from tests.servers import Server, serving
@@ -36,7 +37,7 @@ def overload(name: str, server: Server, images: list[bytes], front_core: int) ->
     refusals = sorted(1000 * (each.latency - each.lag) for each in exchanges if each.status == 429)
     admitted = [each for each in exchanges if each.status != 429]
     on_time = sum(each.status == 200 and each.latency <= deadline_s for each in admitted)
-    goodput, refusal_p99 = on_time / SECONDS / per_second, refusals[int(0.99 * len(refusals))]
+    goodput, refusal_p99 = on_time / SECONDS / per_second, nearest_rank(refusals, 99)
     print(
         f"\n{name}: capacity {per_second:.1f} a second, {len(exchanges)} offered, deadline {1000 * deadline_s:.0f} ms"
     )

@@ -87,8 +87,8 @@ def p99s_ms(running: dict[str, servers.Running], per_second: float, references: 
                 server, open_loop(server.url, server.messages, per_second, LATENCY_SECONDS), references
             )
     for name, each in replies.items():
-        print(f"  {name:36}p50 {percentile_ms(each, 0.5):5.1f} ms, p99 {percentile_ms(each, 0.99):5.1f} ms")
-    return {name: percentile_ms(each, 0.99) for name, each in replies.items()}
+        print(f"  {name:36}p50 {percentile_ms(each, 50):5.1f} ms, p99 {percentile_ms(each, 99):5.1f} ms")
+    return {name: percentile_ms(each, 99) for name, each in replies.items()}
 
 
 def compare(data: Path, images: list[bytes], references: list[list]) -> None:

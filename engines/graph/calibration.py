@@ -17,7 +17,7 @@ from engines.core.plan import ImageInput
 from engines.core.tensors import Array
 from engines.graph.network import Network, Node, Runner
 from engines.graph.sharing import STEPS, Group, activation_after
-from engines.images.header import IMAGE_SUFFIXES
+from engines.images.folders import image_files as image_files
 
 MOST_IMAGES = 200
 TRIAL_IMAGES = 16
@@ -41,22 +41,6 @@ class Objective:
     network: Network
     image: ImageInput | None
     distance: Callable[[Array, Array], float] = squared_error
-
-
-def image_files(folder: Path) -> list[Path]:
-    """In all its subfolders, less hidden files such as the "._" companions that macOS leaves."""
-    if not folder.is_dir():
-        raise ModelError(f"{folder} is not a folder. Give a folder of images.")
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
-    if not files:
-        raise ModelError(f"{folder} holds no images. Give a folder with JPEG, PNG, WebP, BMP, TIFF or GIF files.")
-    return files
 
 
 def spread_over(files: Sequence[Path], most: int) -> list[Path]:

@@ -10,7 +10,6 @@ from engines.core.errors import InputError
 
 ImageFormat = Literal["jpeg", "png", "webp", "bmp", "tiff", "gif"]
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 SEND_INSTEAD = "Send a JPEG, PNG, WebP, BMP, TIFF or GIF image."
 
 # Real files have a few dozen segments or tags. The bound keeps the time of a header small whatever the file holds.

@@ -1,16 +1,17 @@
 """A progress bar on standard error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from service.cli.options import notes
+from service.common.progress import ShareProgress
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[float, str], None]]:
-    """Gives a function of the share that is done and a text. Into a log it writes a line for each fifth.
+def progress_bar() -> Iterator[ShareProgress]:
+    """Into a log it writes a line for each fifth.
 
     It draws only when called, so that no thread of its own disturbs a measurement.
     """

@@ -1,4 +1,4 @@
-"""One rule for the percentiles of the dashboard, the load generator and the simulator."""
+"""The one rule for percentiles."""
 
 import math
 from collections.abc import Sequence

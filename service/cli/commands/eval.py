@@ -58,7 +58,7 @@ def command(
 
     Example: abreast eval yolov5s.onnx --images val2017 --annotations instances_val2017.json --device dla
     """
-    from engines.graph.calibration import image_files
+    from engines.images.folders import image_files
 
     if threshold is not None and not 0 <= threshold <= 1:
         raise AbreastError(f"--threshold is {threshold:g}. Give a share from 0 to 1, such as 0.9.")

@@ -9,7 +9,7 @@ import typer
 
 from engines.core.errors import AbreastError
 from service.cli.options import ConfigArgument, JsonOption, ModelOption, notes, print_json, results
-from service.cli.outputs import check_output, why_unwritable
+from service.common.writing import check_output, why_unwritable
 
 if TYPE_CHECKING:
     from service.models.profiles import Interval, Profile

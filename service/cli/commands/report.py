@@ -7,8 +7,7 @@ import typer
 
 from engines.core.errors import AbreastError
 from service.cli.options import JsonOption, notes, print_json, results
-from service.cli.outputs import check_output
-from service.common.writing import write_whole
+from service.common.writing import check_output, write_whole
 
 if TYPE_CHECKING:
     from service.models.profiles import Profile

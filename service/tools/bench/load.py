@@ -5,7 +5,7 @@ import json
 import resource
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from urllib.parse import quote, urlencode
 import uvloop
 
 from engines.core.errors import AbreastError
+from service.common.progress import ShareProgress
 from service.tools.bench.connection import API_KEY_VARIABLE, NO_REPLY, Connection, Target
 from service.tools.bench.streams import Load, schedule
 
@@ -21,8 +22,6 @@ UNSENT = -1  # every connection was in use
 WARM_CONNECTIONS = 4
 _TICK_S = 0.2
 _SPARE_FILES = 64
-
-Progress = Callable[[float, str], None]
 
 
 @dataclass(slots=True)
@@ -56,7 +55,7 @@ def run_load(
     timeout_s: float = 10.0,
     keep_bodies: bool = True,
     seed: int = 0,
-    progress: Progress = lambda done, text: None,
+    progress: ShareProgress = lambda done, text: None,
     stop: threading.Event | None = None,
 ) -> LoadRun:
     """Each load goes through the images in turn. The bodies of errors are kept in any case.
@@ -148,7 +147,9 @@ class _Sender:
         self._unfinished = self._answered = self._refused = 0
         self.cancelled = 0  # the last requests, whose time had not come when the run was stopped
 
-    async def send_all(self, exchanges: Sequence[SentRequest], progress: Progress, stopping: threading.Event) -> None:
+    async def send_all(
+        self, exchanges: Sequence[SentRequest], progress: ShareProgress, stopping: threading.Event
+    ) -> None:
         self._finished = asyncio.Event()
         self._unfinished = len(exchanges)
         for _ in range(min(WARM_CONNECTIONS, self._connections)):

@@ -11,7 +11,8 @@ from pydantic import Field, ValidationError
 
 from engines.core.errors import AbreastError, InputError
 from engines.core.plan import Record
-from engines.images.header import IMAGE_SUFFIXES, read_header
+from engines.images.folders import image_files
+from engines.images.header import read_header
 from service.config.schema import AnyCase, DeadlineMs, Priority
 from service.config.validation import describe_validation_error
 
@@ -78,12 +79,9 @@ def read_images(source: Path) -> list[bytes]:
     """A file, or a folder's images in the order of their names, as many as fit the limit."""
     if not source.exists():
         raise AbreastError(f"{source} does not exist. Give --images a folder of images, or one image.")
-    paths = [source]
-    if source.is_dir():
-        paths = [path for path in sorted(source.rglob("*")) if _is_image(path)]
     images: list[bytes] = []
     held = 0
-    for path in paths:
+    for path in image_files(source) if source.is_dir() else [source]:
         images.append(path.read_bytes())
         try:
             read_header(images[-1])
@@ -91,10 +89,4 @@ def read_images(source: Path) -> list[bytes]:
             raise AbreastError(f"{path} cannot be sent; replace or remove it. {error}") from error
         if (held := held + len(images[-1])) > MOST_IMAGE_BYTES:
             break
-    if not images:
-        raise AbreastError(f"{source} holds no images. Give --images a folder with {', '.join(IMAGE_SUFFIXES)} files.")
     return images
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".") and path.is_file()

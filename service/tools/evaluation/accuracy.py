@@ -13,8 +13,8 @@ from engines.core.devices import Device
 from engines.core.errors import AbreastError, InputError
 from engines.core.payloads import Classes, Detections, EncodedImage, Options, Result
 from engines.core.plan import Artifact
-from engines.core.tensors import Array
 from engines.tasks.processor import Processor
+from service.common.boxes import iou
 from service.tools.evaluation.annotations import Annotations
 
 # As YOLOv5's val.py scores, so that the figures compare with published ones.
@@ -129,16 +129,8 @@ def agreement(references: Sequence[Result], results: Sequence[Result]) -> Agreem
 
 def _matches(reference: Detections, result: Detections) -> Iterator[tuple[int, int, float]]:
     """One to one and within a class, the most overlapping first."""
-    overlaps = _iou(reference.boxes, result.boxes) * (reference.class_ids[:, None] == result.class_ids)
+    overlaps = iou(reference.boxes, result.boxes) * (reference.class_ids[:, None] == result.class_ids)
     while overlaps.max(initial=0) >= SAME_BOX_IOU:
         ours, theirs = divmod(int(overlaps.argmax()), overlaps.shape[1])
         yield ours, theirs, float(overlaps[ours, theirs])
         overlaps[ours] = overlaps[:, theirs] = 0
-
-
-def _iou(first: Array, second: Array) -> Array:
-    a, b = first[:, None], second[None]
-    shared = np.maximum(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]), 0).prod(-1)
-    union = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared
-    # Boxes that lie wholly in the letterbox's border are clipped to no area, and still match their twins.
-    return np.asarray(np.where(union > 0, shared / np.maximum(union, 1e-9), np.abs(a - b).max(-1) < 2))

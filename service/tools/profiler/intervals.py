@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engines.core.tensors import Array
+from service.common.percentiles import nearest_rank
 from service.models.profiles import Interval, RunTimes
 
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)  # by degrees of freedom, from 1
@@ -19,8 +20,8 @@ def timing(repeats: Sequence[Array]) -> RunTimes:
     """From each repeat's run times, in seconds."""
     return RunTimes(
         mean_ms=_jackknife(repeats, np.mean),
-        p50_ms=_jackknife(repeats, np.median),
-        p99_ms=_jackknife(repeats, lambda runs: np.percentile(runs, 99)),
+        p50_ms=_jackknife(repeats, lambda runs: nearest_rank(np.sort(runs).tolist(), 50)),
+        p99_ms=_jackknife(repeats, lambda runs: nearest_rank(np.sort(runs).tolist(), 99)),
         runs=sum(map(len, repeats)),
     )
 

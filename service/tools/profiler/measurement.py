@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from engines.core.tensors import Array
+from service.common.progress import ShareProgress
 from service.models.profiles import Peak, Profile, ReplicaProfile, Slowed, Together, UnderLoad
 from service.telemetry.board import Board
 from service.tools.profiler import intervals
@@ -21,8 +22,6 @@ DEFAULT_RATE = 30.0  # a camera's
 GENERATOR_SHARE = 0.25  # of a trial's time, for the generator alone at each level
 METER_SHARE, METER_HOLD_S = 0.25, 2.5  # the counter's part of the whole time, and what it needs for each reading
 FEW_RUNS = 100
-
-Progress = Callable[[float, str], None]  # the share that is done, and what runs now
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def measure_profile(
     method: Method,
     *,
     counter: Callable[[], float | None] | None = None,
-    progress: Progress = lambda done, doing: None,
+    progress: ShareProgress = lambda done, doing: None,
     clock: Clock = time,
 ) -> Profile:
     """`counter` gives the GB/s of all memory traffic, or None."""

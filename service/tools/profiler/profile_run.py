@@ -2,17 +2,22 @@
 
 from contextlib import ExitStack, closing
 
+from service.common.progress import ShareProgress
 from service.models.placement import Placement
 from service.models.profiles import Profile
 from service.telemetry.board import read_board
 from service.telemetry.memory_load import MemoryLoad
 from service.tools.profiler.cpu_generator import CpuGenerator
-from service.tools.profiler.measurement import Method, Progress, measure_profile
+from service.tools.profiler.measurement import Method, measure_profile
 from service.tools.profiler.process_executor import ProcessExecutor
 
 
 def profile_placements(
-    placements: list[Placement], method: Method, image: bytes | None, device_timeout_s: float | None, progress: Progress
+    placements: list[Placement],
+    method: Method,
+    image: bytes | None,
+    device_timeout_s: float | None,
+    progress: ShareProgress,
 ) -> Profile:
     board = read_board()
     with ExitStack() as stack:

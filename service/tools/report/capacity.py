@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from service.admission.interface import POLICIES, Policy, ScheduledModel, SchedulerSettings
+from service.common.progress import ShareProgress
 from service.models.profiles import Part
 from service.tools.report.figures import Figures, ReplicaFigures
 from service.tools.report.words import number, round_down, setting
@@ -21,8 +22,6 @@ LEAST_ROUNDS = 40  # runs of every model, one after another, that a simulation l
 MOST_REQUESTS = 2500  # above this only one row is worked out, and above eight times as many none
 P99_IN_DEVIATIONS = 2.33
 OUT_OF_STEP = 0.9973  # rates in a simple ratio could fall into step, and never overlap
-
-Progress = Callable[[float, str], None]
 
 
 class RateRow(Part):
@@ -51,7 +50,7 @@ class Capacity(Part):
     reason: str | None = None  # why there are no rows
 
 
-def find_capacity(figures: Figures, progress: Progress = lambda done, doing: None) -> Capacity | None:
+def find_capacity(figures: Figures, progress: ShareProgress = lambda done, doing: None) -> Capacity | None:
     """None for a single model."""
     search = _Search(figures)
     if len(search.models) < 2:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Literal
 
+from service.common.progress import ShareProgress
 from service.models.profiles import Part, Profile
 from service.telemetry.board import Board
 from service.tools.report.advice import Advice
-from service.tools.report.capacity import Capacity, Progress, find_capacity
+from service.tools.report.capacity import Capacity, find_capacity
 from service.tools.report.figures import Figures, work_out
 from service.tools.report.findings import Finding, headline, profile_findings, server_findings
 from service.tools.report.profile_advice import profile_advice
@@ -29,7 +30,9 @@ class Report(Part):
     server: Server | None
 
 
-def compose(profile: Profile | None, server: Server | None, progress: Progress = lambda done, doing: None) -> Report:
+def compose(
+    profile: Profile | None, server: Server | None, progress: ShareProgress = lambda done, doing: None
+) -> Report:
     """From a profile, a server or both."""
     if profile is not None:
         board = profile.board

@@ -7,9 +7,9 @@ from PIL import Image
 
 from engines.core.errors import ModelError
 from engines.core.plan import DEVICE_GRAPH_FILE
-from engines.graph.calibration import image_files
 from engines.graph.int8 import SILU_FLOOR
 from engines.graph.scale_cache import read_scale_cache
+from engines.images.folders import image_files
 from engines.images.inputs import model_input
 from tests import graphs
 from tests.drivers.python.standin_rounding import round_like_dla

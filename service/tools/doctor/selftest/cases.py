@@ -7,7 +7,7 @@ import numpy as np
 
 from engines.core.payloads import Detections, Payload, Result, Tensors
 from engines.core.plan import Artifact, Layout, Precision
-from engines.core.tensors import Array
+from service.common.boxes import iou
 
 # Rounding stays well inside these, and a misplaced value is off by about as much as the values are large.
 VALUE_TOLERANCE = {"fp16": 0.01, "int8": 0.05}  # as a share of the largest value
@@ -83,13 +83,6 @@ def _score_error(found: Detections, wanted: Detections) -> float:
     worst = 0.0
     for box, score, class_id in zip(wanted.boxes, wanted.scores, wanted.class_ids, strict=True):
         if score >= CONFIDENT:
-            twins = (found.class_ids == class_id) & (_overlaps(box, found.boxes) >= LEAST_OVERLAP)
+            twins = (found.class_ids == class_id) & (iou(box[None], found.boxes)[0] >= LEAST_OVERLAP)
             worst = max(worst, float(np.abs(found.scores[twins] - score).min(initial=1.0)))
     return worst
-
-
-def _overlaps(box: Array, others: Array) -> Array:
-    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(axis=1)
-    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared
-    ratios: Array = shared / np.maximum(union, 1e-9)
-    return ratios

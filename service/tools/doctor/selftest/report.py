@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import tempfile
 from collections import Counter
 from dataclasses import asdict
 from datetime import datetime, timezone
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.core.errors import AbreastError
+from service.common.writing import check_output, write_whole
 from service.tools.doctor.examination import Examination
 from service.tools.doctor.selftest.assumptions import judge_assumptions
 from service.tools.doctor.selftest.evidence import Evidence
@@ -66,23 +66,16 @@ def make_report(examination: Examination, evidence: Evidence) -> dict[str, Any]:
 
 def check_destination(path: Path) -> None:
     """Before the minutes of building. Only an earlier report may be overwritten."""
-    try:
-        if path.is_dir():
-            raise AbreastError(f"{path} is a folder. Give -o a file, such as {path / 'selftest.json'}.")
-        if path.is_file():
-            with path.open("r+b") as file:
-                start = file.read(100)
-            if start and f'"{FORMAT}"'.encode() not in start:
-                raise AbreastError(f"{path} exists and is no self-test's report. Give -o another name.")
-        elif not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise AbreastError(f"Cannot write {path}: {error.strerror}. Give -o a path in a writable folder.") from error
+    check_output(path, "selftest.json")
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(100)
+        if start and f'"{FORMAT}"'.encode() not in start:
+            raise AbreastError(f"{path} exists and is no self-test's report. Give -o another name.")
 
 
 def save_report(report: dict[str, Any], path: Path) -> None:
-    path.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    write_whole(path, json.dumps(report, indent=1, allow_nan=False).encode() + b"\n")
 
 
 def _software() -> dict[str, str | None]:
