@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.common import verdict
 from service.admission.interface import Admission, Decisions, JobSpec, Refusal
@@ -50,7 +51,8 @@ def time_decisions(world: World) -> tuple[dict[str, list[float]], float]:
             self.previous = Decisions([], [], decisions.wake_at)
             return decisions
 
-    outcome = simulate(world, scheduler=Timed)
+    with patch("service.tools.simulator.simulation.Scheduler", Timed):
+        outcome = simulate(world)
     assert all(model.on_time for model in outcome.models.values()), "a scheduler that serves nothing is no measure"
     return times, statistics.fmean(depths)
 

@@ -192,12 +192,12 @@ def run(bed: Testbed, scale: float) -> tuple[Profile, list[Prediction], list[Com
 def run_on_gpu(
     data: Path, flood_mib: int, scale: float
 ) -> tuple[Profile, list[Prediction], list[Comparison], dict[str, bool]]:
+    from benchmarks.borrowed_stream import BorrowingEngine
     from benchmarks.split_gpu import EngineWork, FloodWork, GeneratorWork, SplitGpu
     from engines.builds.building import build_artifact
     from engines.builds.store import Store
     from engines.core.payloads import EncodedImage, Options
     from engines.core.plan import BuildConfig
-    from engines.gpu.engine import GpuEngine
     from engines.tasks.processor import Processor
     from service.config.home import abreast_home
     from tests.boxes import match_boxes
@@ -232,7 +232,7 @@ def run_on_gpu(
     processor = Processor(artifact)
     picture = max((data / "coco" / "images").iterdir(), key=lambda path: path.stat().st_size)
     payload = EncodedImage(picture.read_bytes())
-    with GpuEngine(artifact, stream=stream) as engine:
+    with BorrowingEngine(artifact, stream=stream) as engine:
         undisturbed = processor.run(engine, payload, Options())
         for _ in range(200):  # until the clocks are up
             engine.run(engine.slots[0])

@@ -32,7 +32,7 @@ def overload(name: str, server: Server, images: list[bytes], front_core: int) ->
     before = capacity()
     deadline_s = DEADLINE_IN_RUNS / before
     load = Load(model="yolo", rate=OVERLOAD * before, arrivals="poisson", deadline_ms=1000 * deadline_s)
-    exchanges = run_load(server.url, [load], images, SECONDS, keep_bodies=False).exchanges
+    exchanges = run_load(server.url, [load], images, SECONDS).exchanges
     per_second = (before + capacity()) / 2
     refusals = sorted(1000 * (each.latency - each.lag) for each in exchanges if each.status == 429)
     admitted = [each for each in exchanges if each.status != 429]

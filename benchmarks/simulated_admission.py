@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from benchmarks.common import verdict
-from service.admission.interface import Policy
+from service.admission.interface import JobSpec, Policy
 from service.tools.simulator.scenario import BelievedTable, Scenario, load_scenario
 from service.tools.simulator.scenario_world import world_from
-from service.tools.simulator.simulation import simulate
+from service.tools.simulator.simulation import Simulation, Tally
 from service.tools.simulator.world import World
 
 SCENARIOS = Path(__file__).resolve().parents[1] / "scenarios"
@@ -35,9 +35,20 @@ class Figures(NamedTuple):
     gpu_any_runs_per_s: float  # with the late ones
 
 
+class LateCount(Simulation):
+    """Leaves the requests that arrive before `count_from_s` out of the counts."""
+
+    def __init__(self, world: World, count_from_s: float) -> None:
+        super().__init__(world)
+        self._count_from_s = count_from_s
+
+    def _tally(self, request: JobSpec) -> Tally:
+        return super()._tally(request) if request.arrived >= self._count_from_s else Tally()
+
+
 def measure(world: World, policy: Policy, seeds: int, count_from_s: float = 0.0) -> Figures:
     world = replace(world, settings=replace(world.settings, policy=policy))
-    runs = [simulate(replace(world, seed=seed), count_from_s=count_from_s).models for seed in range(1, seeds + 1)]
+    runs = [LateCount(replace(world, seed=seed), count_from_s).run().models for seed in range(1, seeds + 1)]
 
     def total(model: str, key: str) -> int:
         return sum(getattr(run[model], key) for run in runs)

@@ -4,9 +4,9 @@ import math
 from collections import deque
 from contextlib import ExitStack, suppress
 from ctypes import addressof, c_uint8, c_void_p, pointer
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -114,16 +114,6 @@ class DlaEngine(Engine):
         except DriverError as error:
             self._fail(explain(error))
 
-    def describe(self) -> dict[str, Any]:
-        """What the driver says of the core and the loadable, as JSON data. Tensors are in the driver's order."""
-        return {
-            "core": self._core,
-            "device_version": self._device_version,
-            "task_timeout_set": self._task_timeout_set,
-            "inputs": [{"tensor": spec.name, **asdict(descriptor)} for descriptor, spec in self._inputs],
-            "outputs": [{"tensor": spec.name, **asdict(descriptor)} for descriptor, spec in self._outputs],
-        }
-
     def _require_health(self) -> None:
         if self._fault is not None:
             raise DeviceFault(self._fault)
@@ -139,8 +129,8 @@ class DlaEngine(Engine):
         self._owner.callback(self._cudla.cudlaDestroyDevice, self._device)
         self._cudla.cudlaModuleLoadFromMemory(self._device, self._loadable, len(self._loadable), self._module, 0)
         self._owner.callback(self._cudla.cudlaModuleUnload, self._module, 0)
-        self._device_version = self._read_device_version()
-        self._task_timeout_set = self._set_task_timeout()
+        self.device_version = self._read_device_version()
+        self.task_timeout_set = self._set_task_timeout()
 
         inputs = read_descriptors(self._module, cudla.CUDLA_NUM_INPUT_TENSORS, cudla.CUDLA_INPUT_TENSOR_DESCRIPTORS)
         outputs = read_descriptors(self._module, cudla.CUDLA_NUM_OUTPUT_TENSORS, cudla.CUDLA_OUTPUT_TENSOR_DESCRIPTORS)

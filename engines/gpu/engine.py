@@ -14,7 +14,7 @@ from engines.gpu.manifest import SCORE_COLUMN, Manifest
 from engines.gpu.memory import Mirror
 from engines.gpu.network import LoadedNetwork
 from engines.gpu.replay import CudaGraph
-from engines.gpu.streams import BorrowedStream, OwnStream, Stream
+from engines.gpu.streams import Stream
 from engines.tensorrt.library import summarize, take_messages
 
 log = logging.getLogger("abreast")
@@ -56,11 +56,9 @@ class _Run:
 
 
 class GpuEngine(Engine):
-    """With `stream`, a raw CUDA stream handle that outlives the engine, all of its work goes there."""
-
     queue_depth = 2
 
-    def __init__(self, artifact: Artifact, *, slots: int = 1, stream: int | None = None) -> None:
+    def __init__(self, artifact: Artifact, *, slots: int = 1) -> None:
         manifest = Manifest.load(artifact.folder)
         self._cuda = cuda = import_pycuda()
         self._cleanup = ExitStack()
@@ -71,9 +69,9 @@ class GpuEngine(Engine):
         except cuda.Error as error:
             raise DeviceUnavailable(f"CUDA cannot open the GPU ({error}). Free some of its memory.") from error
         with self._on_device(), ExitStack() as cleanup:
-            self._compute: Stream = OwnStream(cuda) if stream is None else BorrowedStream(int(stream))
+            self._compute = self._open_stream()
             cleanup.callback(self._compute.close)
-            self._copies: Stream = OwnStream(cuda) if stream is None else self._compute
+            self._copies = self._open_stream()
             cleanup.callback(self._copies.close)
             network = LoadedNetwork(cuda, artifact.folder, manifest)
             cleanup.callback(network.close)
@@ -83,9 +81,9 @@ class GpuEngine(Engine):
             self._record_graphs(runs)
             self._cleanup = cleanup.pop_all()
 
-    @property
-    def replays_graphs(self) -> bool:
-        return all(run.graph is not None for run in self._runs.values())
+    def _open_stream(self) -> Stream:
+        """A subclass can put the work on a stream of its own."""
+        return Stream(self._cuda)
 
     def _record_graphs(self, runs: list[_Run]) -> None:
         for run in runs:  # a context's first run sets things up in ways that cannot be recorded

@@ -17,6 +17,7 @@ from engines.dla.engine import DlaEngine
 from engines.dla.library import DriverError
 from tests.engines.dla.jetson import AS_JETSON, Board, on_jetson
 from tests.engines.dla.loadables import doubler, fill, is_right, multiplier, runs_right, spec
+from tests.engines.dla.observed import ObservedEngine
 from tests.engines.dla.test_descriptors import IMAGE, IMAGE_SPEC, PLANAR, PLANAR_SPEC
 
 
@@ -29,7 +30,7 @@ def refuses(board, complaint, call, *arguments):
 
 @on_jetson
 def test_descriptors_are_those_of_a_real_board(board):
-    with DlaEngine(multiplier(board.folder, [IMAGE_SPEC], [PLANAR_SPEC], "int8")) as engine:
+    with ObservedEngine(multiplier(board.folder, [IMAGE_SPEC], [PLANAR_SPEC], "int8")) as engine:
         described = engine.describe()
     for real, (row,) in ((IMAGE, described["inputs"]), (PLANAR, described["outputs"])):
         del row["tensor"]

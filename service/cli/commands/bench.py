@@ -78,7 +78,6 @@ def command(
             seconds,
             connections=connections,
             timeout_s=timeout,
-            keep_bodies=False,
             seed=seed,
             progress=progress,
             stop=stop,

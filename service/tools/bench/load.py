@@ -34,7 +34,7 @@ class SentRequest:
     lag: float = 0.0  # how much later than that the generator got to it
     latency: float = 0.0  # from the scheduled time to the reply's last byte
     status: int = UNSENT  # HTTP's, NO_REPLY or UNSENT
-    body: bytes = b""  # with NO_REPLY, what happened
+    body: bytes = b""  # of an error only; with NO_REPLY, what happened
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,11 @@ def run_load(
     *,
     connections: int = 256,
     timeout_s: float = 10.0,
-    keep_bodies: bool = True,
     seed: int = 0,
     progress: ShareProgress = lambda done, text: None,
     stop: threading.Event | None = None,
 ) -> LoadRun:
-    """Each load goes through the images in turn. The bodies of errors are kept in any case.
+    """Each load goes through the images in turn.
 
     Once `stop` is set nothing more is sent, and the run ends with the replies that are still owed.
     """
@@ -67,7 +66,7 @@ def run_load(
     for at, index in schedule(loads, seconds, seed):
         exchanges.append(SentRequest(index, counts[index] % len(images), at))
         counts[index] += 1
-    sender = _Sender(Target(url), loads, images, min(connections, _file_limit()), timeout_s, keep_bodies)
+    sender = _Sender(Target(url), loads, images, min(connections, _file_limit()), timeout_s)
     began, cpu_began = time.monotonic(), time.process_time()
     uvloop.run(sender.send_all(exchanges, progress, stop or threading.Event()))
     if sender.cancelled:
@@ -125,13 +124,7 @@ def _infer_path(load: Load) -> str:
 
 class _Sender:
     def __init__(
-        self,
-        target: Target,
-        loads: Sequence[Load],
-        images: Sequence[bytes],
-        connections: int,
-        timeout_s: float,
-        keep_bodies: bool,
+        self, target: Target, loads: Sequence[Load], images: Sequence[bytes], connections: int, timeout_s: float
     ) -> None:
         self._target = target
         self._heads = [target.head("POST", _infer_path(load)) for load in loads]
@@ -139,7 +132,6 @@ class _Sender:
         self._images = images
         self._connections = connections
         self._timeout_s = timeout_s
-        self._keep_bodies = keep_bodies
         self._idle: dict[Connection, None] = {}
         self._busy: dict[Connection, SentRequest] = {}
         self._opening: set[asyncio.Task[None]] = set()
@@ -215,7 +207,7 @@ class _Sender:
 
     def _finish(self, exchange: SentRequest, status: int, body: bytes) -> None:
         exchange.latency, exchange.status = self._since_scheduled(exchange), status
-        if self._keep_bodies or status != 200:
+        if status != 200:
             exchange.body = body
         self._answered += status == 200
         self._refused += status == 429

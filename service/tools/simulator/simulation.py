@@ -48,7 +48,7 @@ class Outcome:
 
 
 @dataclass
-class _Tally:
+class Tally:
     offered: int = 0
     on_time: int = 0
     dropped: int = 0
@@ -69,23 +69,22 @@ class _Tally:
         )
 
 
-def simulate(world: World, *, count_from_s: float = 0.0, scheduler: type[Scheduler] = Scheduler) -> Outcome:
-    """Requests arrive for `world.seconds` and are followed to the end. Those before `count_from_s` do not count."""
-    return _Simulation(world, count_from_s, scheduler).run()
+def simulate(world: World) -> Outcome:
+    """Requests arrive for `world.seconds` and are followed to the end."""
+    return Simulation(world).run()
 
 
-class _Simulation:
-    def __init__(self, world: World, count_from_s: float, scheduler: type[Scheduler]) -> None:
+class Simulation:
+    def __init__(self, world: World) -> None:
         self._world = world
-        self._count_from_s = count_from_s
         self._now = 0.0
-        self._scheduler = scheduler(world.models, world.estimates, world.settings, lambda: self._now)
+        self._scheduler = Scheduler(world.models, world.estimates, world.settings, lambda: self._now)
         self._devices = ModelledDevices(world.truth, world.settings.prepare_workers)
         self._chance = random.Random(world.seed)
         self._order = itertools.count()
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._work: dict[int, Work] = {}
-        self._tallies = {terms.name: _Tally() for terms in world.models}
+        self._tallies = {terms.name: Tally() for terms in world.models}
 
     def run(self) -> Outcome:
         world, events, devices = self._world, self._events, self._devices
@@ -109,7 +108,7 @@ class _Simulation:
                 handle(subject)
             wake_at = self._decide()
         return Outcome(
-            {name: tally.outcome(world.seconds - self._count_from_s) for name, tally in self._tallies.items()},
+            {name: tally.outcome(world.seconds) for name, tally in self._tallies.items()},
             {device: lane.busy_s / max(self._now, world.seconds) for device, lane in devices.lanes.items()},
             self._scheduler.snapshot(),
         )
@@ -121,8 +120,8 @@ class _Simulation:
         """Log-normal, so that a large noise has the long tail of real timings. The mean is `seconds`."""
         return seconds * math.exp(self._chance.gauss(-noise * noise / 2, noise)) if noise else seconds
 
-    def _tally(self, request: JobSpec) -> _Tally:
-        return self._tallies[request.model] if request.arrived >= self._count_from_s else _Tally()
+    def _tally(self, request: JobSpec) -> Tally:
+        return self._tallies[request.model]
 
     def _await_arrival(self, terms: ScheduledModel, times: Iterator[float]) -> None:
         at = next(times, math.inf)

@@ -10,6 +10,7 @@ from engines.dla import probe
 from engines.dla.engine import DlaEngine
 from tests.engines.dla.jetson import Board, live_handles, on_jetson
 from tests.engines.dla.loadables import doubler, fill, is_right, multiplier, runs_right, spec
+from tests.engines.dla.observed import ObservedEngine
 
 INPUT_FORMS = [
     ("float16", "dla_hwc4", 3),
@@ -43,7 +44,7 @@ def test_each_layout_and_precision_gives_exact_results(board, core, soc, dtype, 
 @on_jetson
 def test_tensors_of_one_shape_are_told_apart_by_name(board, names):
     tensors = [spec(name, (1, 2, 3, 4)) for name in names]
-    with DlaEngine(multiplier(board.folder, tensors[:2], tensors[2:])) as engine:
+    with ObservedEngine(multiplier(board.folder, tensors[:2], tensors[2:])) as engine:
         assert [row["tensor"] for row in engine.describe()["outputs"]] == [names[3], names[2]]
         assert tuple(engine.slots[0].outputs) == names[2:]
         assert runs_right(engine)
@@ -142,7 +143,7 @@ def test_set_up_that_fails_at_any_call_names_it_and_leaves_nothing(board, call):
 @on_jetson
 def test_calls_that_old_drivers_lack_are_not_needed(board):
     board.inject("* cudlaSetTaskTimeoutInMs always\n* cudlaDeviceGetAttribute always")
-    with DlaEngine(doubler(board.folder)) as engine:
+    with ObservedEngine(doubler(board.folder)) as engine:
         assert runs_right(engine)
         assert (engine.describe()["task_timeout_set"], engine.describe()["device_version"]) == (False, None)
 

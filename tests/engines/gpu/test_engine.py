@@ -15,6 +15,7 @@ from engines.gpu.manifest import ENGINE_FILE, MANIFEST_FILE
 from engines.gpu.probe import gpu_identity
 from engines.gpu.wrapping import SHORTLIST_ROWS
 from tests.engines.gpu import plans
+from tests.engines.gpu.observed import ObservedEngine
 from tests.engines.gpu.standins import VERSIONS, standins_fixture  # noqa: F401
 
 
@@ -60,7 +61,7 @@ def assert_runs(artifact, engine, seed=1):
 def test_only_the_shortlist_comes_back_and_it_has_every_passing_row(standins, tmp_path, version, precision, opset):
     gpu = standins(version)
     artifact = build(plans.detector(tmp_path, precision=precision, opset=opset), tmp_path)
-    with GpuEngine(artifact) as engine:
+    with ObservedEngine(artifact) as engine:
         assert engine.replays_graphs
         (slot,) = engine.slots
         expected = load(artifact, slot, seed=1)
@@ -133,7 +134,7 @@ def test_queued_slots_keep_their_own_results(detector, borrowed):
     cuda.Device(0).retain_primary_context().push()
     stream = cuda.Stream()
     cuda.Context.pop()
-    with GpuEngine(detector, slots=3, stream=stream.handle if borrowed else None) as engine:
+    with ObservedEngine(detector, slots=3, stream=stream.handle if borrowed else None) as engine:
         queue = []
         for seed in range(7):
             slot = engine.slots[seed % 3]
@@ -187,7 +188,7 @@ def test_without_a_graph_it_warns_and_still_runs(detector, monkeypatch, caplog, 
         monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     else:
         monkeypatch.setenv("STANDIN_GPU_FAULT", "capture")
-    with caplog.at_level(logging.WARNING), GpuEngine(detector, slots=2) as engine:
+    with caplog.at_level(logging.WARNING), ObservedEngine(detector, slots=2) as engine:
         assert not engine.replays_graphs
         assert_runs(detector, engine)
     (warning,) = caplog.messages

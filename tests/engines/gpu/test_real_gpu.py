@@ -26,6 +26,7 @@ from engines.gpu.probe import gpu_identity
 from engines.tasks.processor import Processor
 from tests.boxes import match_images
 from tests.engines.gpu import plans
+from tests.engines.gpu.observed import ObservedEngine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(3600)]
 
@@ -77,7 +78,7 @@ def assert_reference_boxes(detections, shared_data, *, pixels=2, score=0.03, sha
 
 
 def test_fp16_boxes_match_the_reference(yolo, photos, shared_data):
-    with GpuEngine(yolo) as engine:
+    with ObservedEngine(yolo) as engine:
         assert engine.replays_graphs
         assert_reference_boxes(run_all(yolo, engine, photos), shared_data)
 
@@ -136,7 +137,7 @@ def green_stream(multiprocessors):
 
 def test_an_engine_on_a_borrowed_stream_runs_beside_another(yolo, photos, shared_data):
     def detect(stream):
-        with GpuEngine(yolo, stream=stream) as engine:
+        with ObservedEngine(yolo, stream=stream) as engine:
             assert engine.replays_graphs
             return run_all(yolo, engine, photos)
 

@@ -90,7 +90,7 @@ class _Exercise:
                     self._judge(run, slot, turn, result)
         run.ended, run.cuda = time.monotonic(), cuda_state()
         if isinstance(engine, DlaEngine):
-            run.driver = {key: engine.describe()[key] for key in ("device_version", "task_timeout_set")}
+            run.driver = {"device_version": engine.device_version, "task_timeout_set": engine.task_timeout_set}
         return run
 
     def _judge(self, run: Run, slot: Slot, turn: int, result: Result) -> None:

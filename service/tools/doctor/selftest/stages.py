@@ -38,7 +38,7 @@ class _Stages:
     def __init__(
         self, examination: Examination, folder: Path, children: dict[Device, Child], on_check: Callable[[Check], None]
     ) -> None:
-        self._examination, self._machine = examination, examination.machine
+        self._machine = examination.machine
         self._folder, self._children, self._on_check = folder, children, on_check
         self._cores = [device for device in children if device.kind == "dla"]
         self._evidence = Evidence()

@@ -15,7 +15,7 @@ from engines.core.errors import AbreastError
 from service.cli.commands import bench
 from service.models.defaults.embedded import SHAPES_PICTURE
 from service.tools.bench.connection import NO_REPLY, Target
-from service.tools.bench.load import UNSENT, LoadRun, SentRequest, run_load, served_models
+from service.tools.bench.load import UNSENT, LoadRun, SentRequest, _Sender, run_load, served_models
 from service.tools.bench.streams import Load, parse_load, read_images, schedule
 from service.tools.bench.summary import summarise
 from tests.servers import abreast, environment, eventually
@@ -130,7 +130,14 @@ def test_a_folder_as_people_keep_it(tmp_path):
             read_images(tmp_path / name)
 
 
-def test_each_reply_belongs_to_its_request(server):
+def test_each_reply_belongs_to_its_request(server, monkeypatch):
+    finish = _Sender._finish
+
+    def keep_body(sender, request, status, body):
+        request.body = body
+        finish(sender, request, status, body)
+
+    monkeypatch.setattr(_Sender, "_finish", keep_body)
     images = [b"small", b"x" * 3_000_000, b""]
     loads = [Load(model="a/b é", rate=60, deadline_ms=50.5, priority=1), Load(model="full", rate=40)]
     run = run_load(server.url, loads, images, 0.2)
