@@ -61,7 +61,7 @@ def both_flooded(world: World, depth: int) -> World:
     """Equal priorities on two full lanes: every queued job takes part in each forecast."""
     return replace(
         world,
-        models=[replace(terms, priority=1, deadline_s=10.0) for terms in world.models],
+        models=[replace(model, priority=1, deadline_s=10.0) for model in world.models],
         arrivals=dict.fromkeys(world.arrivals, Arrivals("poisson", 800)),
         settings=replace(world.settings, max_queue=depth),
     )

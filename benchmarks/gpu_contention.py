@@ -40,7 +40,7 @@ FLOOD_DEADLINE_S = 0.05
 SECONDS_A_POLICY, ROUNDS = 3.0, 2
 
 
-class Scenario(NamedTuple):
+class Pacing(NamedTuple):
     """In terms of the profile, so that it means the same on another GPU."""
 
     period: float  # in solo run times
@@ -49,7 +49,7 @@ class Scenario(NamedTuple):
 
 # The checks are made on the first. Its deadline is near the longest that fifo misses, because Python takes a third of
 # a millisecond of the slack. The others show less slack and half the rate.
-SCENARIOS = (Scenario(2.5, 0.9), Scenario(2.5, 0.75), Scenario(5.0, 0.9))
+PACINGS = (Pacing(2.5, 0.9), Pacing(2.5, 0.75), Pacing(5.0, 0.9))
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Testbed:
 
 
 @dataclass
-class Prediction:
+class SlowdownCheck:
     outside_gbps: float
     predicted: float
     measured: float
@@ -75,7 +75,7 @@ class Prediction:
 
 
 @dataclass
-class Outcome:
+class PolicyResult:
     frames: int
     on_time_share: float
     refused: int
@@ -89,7 +89,7 @@ class Comparison:
     frames_per_s: float
     deadline_ms: float
     turns_bound_per_s: float  # the flood's rate if it had every moment that no frame needs
-    outcomes: dict[str, Outcome]  # by policy
+    outcomes: dict[str, PolicyResult]  # by policy
 
     @property
     def gain(self) -> float:
@@ -97,49 +97,54 @@ class Comparison:
         return self.outcomes["contention"].flood_per_s / self.turns_bound_per_s
 
 
-def profile_and_predict(bed: Testbed, seconds: float) -> tuple[Profile, list[Prediction]]:
+def profile_and_predict(bed: Testbed, seconds: float) -> tuple[Profile, list[SlowdownCheck]]:
     """Profiles, and then measures at loads halfway between the profiled ones."""
     poller = Poller(bed.now)
-    executors = [PolledExecutor(poller, bed.work[subject.model], [subject]) for subject in (bed.frames, bed.flood)]
+    executors = [PolledExecutor(poller, bed.work[replica.model], [replica]) for replica in (bed.frames, bed.flood)]
     generator = PolledGenerator(poller, bed.generator, bed.generator_description)
-    method = Method(seconds, levels=PROFILED_LEVELS, rates={subject.model: 200 for subject in (bed.frames, bed.flood)})
-    profile = measure_profile(executors, generator, bed.board, method, clock=poller)
+    method = Method(seconds, levels=PROFILED_LEVELS, rates={replica.model: 200 for replica in (bed.frames, bed.flood)})
+    profile = measure_profile(executors, generator, bed.board, method, timer=poller)
 
-    priors, rig, trial_s = SlowdownPriors(profile.estimates()), TrialRunner(executors, generator, poller), seconds / 200
+    priors, runner, trial_s = (
+        SlowdownPriors(profile.estimates()),
+        TrialRunner(executors, generator, poller),
+        seconds / 200,
+    )
     predictions = []
     for level in HELD_OUT_LEVELS:
         repeats = [
-            [rig.time_runs(Trial((bed.frames,), each), trial_s)[bed.frames] for each in (level, None)] for _ in range(3)
+            [runner.time_runs(Trial((bed.frames,), each), trial_s)[bed.frames] for each in (level, None)]
+            for _ in range(3)
         ]
-        gbps = rig.generated_gbps(level, trial_s)
+        gbps = runner.generated_gbps(level, trial_s)
         measured = intervals.slowdown(*zip(*repeats, strict=True)).value
         predicted = priors.under_load(profile.replicas[0].replica, gbps)
-        predictions.append(Prediction(gbps, predicted, measured))
+        predictions.append(SlowdownCheck(gbps, predicted, measured))
     return profile, predictions
 
 
-def compare_policies(bed: Testbed, profile: Profile, scenario: Scenario, seconds: float) -> Comparison:
+def compare_policies(bed: Testbed, profile: Profile, pacing: Pacing, seconds: float) -> Comparison:
     """Each policy runs for `seconds` in all, in interleaved rounds that each start from the profile alone."""
     solo_s, flood_s = (entry.alone.mean_ms.value / 1000 for entry in profile.replicas)
-    deadline_s = solo_s * (1 + scenario.deadline * (profile.together[0].slowdown.value - 1))
-    frame_terms = ScheduledModel(bed.frames.model, (bed.frames.device,), deadline_s, priority=1)
-    flood_terms = ScheduledModel(bed.flood.model, (bed.flood.device,), FLOOD_DEADLINE_S, priority=2)
+    deadline_s = solo_s * (1 + pacing.deadline * (profile.together[0].slowdown.value - 1))
+    frame_model = ScheduledModel(bed.frames.model, (bed.frames.device,), deadline_s, priority=1)
+    flood_model = ScheduledModel(bed.flood.model, (bed.flood.device,), FLOOD_DEADLINE_S, priority=2)
     rounds: dict[Policy, list[tuple[Stream, Stream]]] = {policy: [] for policy in get_args(Policy)}
     for _ in range(ROUNDS):
         for policy, played in rounds.items():
-            frames = Stream(frame_terms, bed.work[frame_terms.name], scenario.period * solo_s)
-            flood = Stream(flood_terms, bed.work[flood_terms.name], None)
+            frames = Stream(frame_model, bed.work[frame_model.name], pacing.period * solo_s)
+            flood = Stream(flood_model, bed.work[flood_model.name], None)
             settings = SchedulerSettings(policy, grant_ahead=True)
             PolledServer([frames, flood], profile.estimates(), settings, bed.now).serve(seconds / ROUNDS)
             played.append((frames, flood))
-    outcomes: dict[str, Outcome] = {policy: _outcome(played, seconds) for policy, played in rounds.items()}
-    return Comparison(1 / (scenario.period * solo_s), 1000 * deadline_s, (1 - 1 / scenario.period) / flood_s, outcomes)
+    outcomes: dict[str, PolicyResult] = {policy: _outcome(played, seconds) for policy, played in rounds.items()}
+    return Comparison(1 / (pacing.period * solo_s), 1000 * deadline_s, (1 - 1 / pacing.period) / flood_s, outcomes)
 
 
-def _outcome(played: list[tuple[Stream, Stream]], seconds: float) -> Outcome:
+def _outcome(played: list[tuple[Stream, Stream]], seconds: float) -> PolicyResult:
     offered = sum(frames.offered for frames, _ in played)
     latencies_ms = sorted(1000 * each for frames, _ in played for each in frames.latencies) or [0.0]
-    return Outcome(
+    return PolicyResult(
         frames=offered,
         on_time_share=sum(frames.on_time for frames, _ in played) / offered,
         refused=sum(frames.refused for frames, _ in played),
@@ -149,7 +154,7 @@ def _outcome(played: list[tuple[Stream, Stream]], seconds: float) -> Outcome:
     )
 
 
-def verdicts(predictions: list[Prediction], judged: Comparison) -> dict[str, bool]:
+def verdicts(predictions: list[SlowdownCheck], judged: Comparison) -> dict[str, bool]:
     kept, fifo = (judged.outcomes[policy].on_time_share for policy in ("contention", "fifo"))
     worst = max(abs(prediction.error) for prediction in predictions)
     return {
@@ -159,7 +164,7 @@ def verdicts(predictions: list[Prediction], judged: Comparison) -> dict[str, boo
     }
 
 
-def print_figures(profile: Profile, predictions: list[Prediction], comparisons: list[Comparison]) -> None:
+def print_figures(profile: Profile, predictions: list[SlowdownCheck], comparisons: list[Comparison]) -> None:
     for entry, pair, control in zip(profile.replicas, profile.together, profile.controls, strict=True):
         print(
             f"{entry.model} on {entry.hardware}: {entry.alone.mean_ms.value:.3f} ms alone, "
@@ -178,11 +183,11 @@ def print_figures(profile: Profile, predictions: list[Prediction], comparisons: 
         print(f"taking turns with no gaps would give {bound:.0f}; contention does {comparison.gain:.2f}x that")
 
 
-def run(bed: Testbed, scale: float) -> tuple[Profile, list[Prediction], list[Comparison]]:
+def run(bed: Testbed, scale: float) -> tuple[Profile, list[SlowdownCheck], list[Comparison]]:
     gc.collect()
     gc.freeze()  # or a full collection stalls the only thread for many frames
     profile, predictions = profile_and_predict(bed, 16 * scale)
-    comparisons = [compare_policies(bed, profile, scenario, SECONDS_A_POLICY * scale) for scenario in SCENARIOS]
+    comparisons = [compare_policies(bed, profile, pacing, SECONDS_A_POLICY * scale) for pacing in PACINGS]
     frames, flood = profile.replicas
     replicas = (frames.model_copy(update={"deadline_ms": round(comparisons[0].deadline_ms, 2)}), flood)
     note = "Both devices are parts of one GPU, which share its L2 cache and its DRAM. No DLA and no Jetson took part."
@@ -191,7 +196,7 @@ def run(bed: Testbed, scale: float) -> tuple[Profile, list[Prediction], list[Com
 
 def run_on_gpu(
     data: Path, flood_mib: int, scale: float
-) -> tuple[Profile, list[Prediction], list[Comparison], dict[str, bool]]:
+) -> tuple[Profile, list[SlowdownCheck], list[Comparison], dict[str, bool]]:
     from benchmarks.borrowed_stream import BorrowingEngine
     from benchmarks.split_gpu import EngineWork, FloodWork, GeneratorWork, SplitGpu
     from engines.builds.building import build_artifact
@@ -213,7 +218,7 @@ def run_on_gpu(
         hardware=f"{small.multiprocessors} multiprocessors of an {gpu.name}",
         engine_key=artifact.key,
         precision=artifact.plan.precision,
-        deadline_ms=1000,  # until the profile sets the scenario's
+        deadline_ms=1000,  # until the profile sets it
         run_s=0.001,
         traffic_bytes=artifact.plan.traffic_bytes,
         priority=1,

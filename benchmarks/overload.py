@@ -32,15 +32,13 @@ def overload(name: str, server: Server, images: list[bytes], front_core: int) ->
     before = capacity()
     deadline_s = DEADLINE_IN_RUNS / before
     load = Load(model="yolo", rate=OVERLOAD * before, arrivals="poisson", deadline_ms=1000 * deadline_s)
-    exchanges = run_load(server.url, [load], images, SECONDS).exchanges
+    requests = run_load(server.url, [load], images, SECONDS).requests
     per_second = (before + capacity()) / 2
-    refusals = sorted(1000 * (each.latency - each.lag) for each in exchanges if each.status == 429)
-    admitted = [each for each in exchanges if each.status != 429]
+    refusals = sorted(1000 * (each.latency - each.lag) for each in requests if each.status == 429)
+    admitted = [each for each in requests if each.status != 429]
     on_time = sum(each.status == 200 and each.latency <= deadline_s for each in admitted)
     goodput, refusal_p99 = on_time / SECONDS / per_second, nearest_rank(refusals, 99)
-    print(
-        f"\n{name}: capacity {per_second:.1f} a second, {len(exchanges)} offered, deadline {1000 * deadline_s:.0f} ms"
-    )
+    print(f"\n{name}: capacity {per_second:.1f} a second, {len(requests)} offered, deadline {1000 * deadline_s:.0f} ms")
     share, median = on_time / len(admitted), statistics.median(refusals)
     print(f"  on time at the client: {share:.2%} of {len(admitted)} admitted. Target 99% {verdict(share >= 0.99)}")
     print(f"  goodput: {goodput:.1%} of capacity. Target 90% {verdict(goodput >= 0.9)}")

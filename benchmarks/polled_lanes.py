@@ -13,7 +13,7 @@ from typing import Protocol
 
 from service.admission.interface import CostEstimates, JobSpec, Refusal, ScheduledModel, SchedulerSettings
 from service.admission.scheduler import Scheduler
-from service.tools.profiler.executors import LoadedReplica, Run
+from service.tools.profiler.executors import LoadedReplica, RunSpan
 
 Now = Callable[[], float]
 
@@ -56,10 +56,10 @@ class Poller:
 
 
 class PolledExecutor:
-    def __init__(self, poller: Poller, work: Work, subjects: Sequence[LoadedReplica] = ()) -> None:
-        self.subjects = subjects
+    def __init__(self, poller: Poller, work: Work, replicas: Sequence[LoadedReplica] = ()) -> None:
+        self.replicas = replicas
         self._poller, self._work = poller, work
-        self._runs: list[Run] = []
+        self._runs: list[RunSpan] = []
         self._submitted = 0
         self._period_s = self._next_at = self._started = 0.0
 
@@ -68,7 +68,7 @@ class PolledExecutor:
         self._poller.running.append(self)
         self.poll()
 
-    def stop(self) -> Sequence[Run]:
+    def stop(self) -> Sequence[RunSpan]:
         self._next_at = math.inf
         while self._submitted:
             self._poller.poll()
@@ -77,7 +77,7 @@ class PolledExecutor:
 
     def poll(self) -> None:
         if self._submitted and self._work.collect():
-            self._runs.append(Run(self._started, self._poller.monotonic()))
+            self._runs.append(RunSpan(self._started, self._poller.monotonic()))
             self._submitted, self._started = self._submitted - 1, self._runs[-1].ended
         if self._submitted < self._work.depth and (now := self._poller.monotonic()) >= self._next_at:
             if not self._submitted:
@@ -110,7 +110,7 @@ class PolledGenerator:
 class Stream:
     """A model's requests, and what became of them."""
 
-    terms: ScheduledModel
+    model: ScheduledModel
     work: Work
     period_s: float | None  # None is a flood: it sends again as soon as fewer than FLOOD_DEPTH are unanswered
     offered: int = 0
@@ -124,7 +124,7 @@ class Stream:
 
     @property
     def on_time(self) -> int:
-        return sum(latency <= self.terms.deadline_s for latency in self.latencies)
+        return sum(latency <= self.model.deadline_s for latency in self.latencies)
 
 
 class PolledServer:
@@ -139,7 +139,7 @@ class PolledServer:
         self, streams: Sequence[Stream], estimates: CostEstimates, settings: SchedulerSettings, now: Now
     ) -> None:
         self._streams, self._now = streams, now
-        self._scheduler = Scheduler([stream.terms for stream in streams], estimates, settings, now)
+        self._scheduler = Scheduler([stream.model for stream in streams], estimates, settings, now)
         self._admitted: dict[int, tuple[Stream, float]] = {}
         self._news: deque[Callable[[], None]] = deque()
         self._ids = itertools.count()
@@ -170,10 +170,10 @@ class PolledServer:
         return False
 
     def _offer(self, stream: Stream, now: float) -> None:
-        terms = stream.terms
+        model = stream.model
         id, arrived = next(self._ids), now if stream.period_s is None else stream.next_at
         stream.offered, stream.next_at = stream.offered + 1, arrived + (stream.period_s or 0.0)
-        answer = self._scheduler.offer(JobSpec(id, terms.name, arrived, arrived + terms.deadline_s, terms.priority))
+        answer = self._scheduler.offer(JobSpec(id, model.name, arrived, arrived + model.deadline_s, model.priority))
         if isinstance(answer, Refusal):
             stream.refused += 1
             stream.next_at += FLOOD_RETRY_S if stream.period_s is None else 0.0

@@ -60,7 +60,7 @@ def mean_ms(timings: list[dict[str, float]]) -> dict[str, float]:
 
 
 class Abreast:
-    """The product's pipeline for one kind of buffer."""
+    """The product's processor for one kind of buffer."""
 
     def __init__(
         self, model: Path, folder: Path, target: str, *, int8_input: bool = False, compiled: bool = True

@@ -1,4 +1,4 @@
-"""The four policies in the five shipped scenarios, and recovery from wrong beliefs. Everything here is simulated.
+"""The four policies in the five shipped scenarios, and recovery from wrong estimates. Everything here is simulated.
 
 python -m benchmarks.simulated_admission [--seconds 15] [--seeds 1]
 """
@@ -19,7 +19,7 @@ from service.tools.simulator.world import World
 
 SCENARIOS = Path(__file__).resolve().parents[1] / "scenarios"
 GAIN_OVER_TURNS = {"tight": 1.3, "heavy": 1.25, "full": 1.3, "random": 1.3, "loose": 1.3}
-WRONG_BELIEFS = [
+WRONG_ESTIMATES = [
     BelievedTable(run=0.7),
     BelievedTable(run=1.3),
     BelievedTable(slowdown=0.7),
@@ -28,7 +28,7 @@ WRONG_BELIEFS = [
 RECOVERY_S, AFTER_RECOVERY_S = 5, 2
 
 
-class Figures(NamedTuple):
+class PolicyFigures(NamedTuple):
     frames_on_time: float  # of the offered
     kept: float  # of the admitted, for the model that fares worse
     gpu_runs_per_s: float  # on time
@@ -46,7 +46,7 @@ class LateCount(Simulation):
         return super()._tally(request) if request.arrived >= self._count_from_s else Tally()
 
 
-def measure(world: World, policy: Policy, seeds: int, count_from_s: float = 0.0) -> Figures:
+def measure(world: World, policy: Policy, seeds: int, count_from_s: float = 0.0) -> PolicyFigures:
     world = replace(world, settings=replace(world.settings, policy=policy))
     runs = [LateCount(replace(world, seed=seed), count_from_s).run().models for seed in range(1, seeds + 1)]
 
@@ -54,7 +54,7 @@ def measure(world: World, policy: Policy, seeds: int, count_from_s: float = 0.0)
         return sum(getattr(run[model], key) for run in runs)
 
     seconds = seeds * (world.seconds - count_from_s)
-    return Figures(
+    return PolicyFigures(
         total("camera", "on_time") / total("camera", "offered"),
         min(total(name, "on_time") / max(1, total(name, "on_time") + total(name, "late")) for name in runs[0]),
         total("flood", "on_time") / seconds,
@@ -78,17 +78,17 @@ def compare_policies(name: str, world: World, seeds: int) -> Iterator[tuple[str,
 
 
 def recover(name: str, scenario: Scenario) -> tuple[str, bool]:
-    """Refusing everything would keep every promise, so the frames served are also held against true beliefs'."""
+    """Refusing everything would keep every promise, so the frames served are also held against true estimates'."""
 
-    def after_recovery(believed: BelievedTable) -> Figures:
+    def after_recovery(believed: BelievedTable) -> PolicyFigures:
         models = {key: table.model_copy(update={"believed": believed}) for key, table in scenario.models.items()}
         world = world_from(scenario.model_copy(update={"models": models, "seconds": RECOVERY_S + AFTER_RECOVERY_S}))
         return measure(world, "contention", 1, RECOVERY_S)
 
-    right, wrong = after_recovery(BelievedTable()), [after_recovery(believed) for believed in WRONG_BELIEFS]
+    right, wrong = after_recovery(BelievedTable()), [after_recovery(believed) for believed in WRONG_ESTIMATES]
     kept = min(each.kept for each in wrong)
     served = min(each.frames_on_time for each in wrong) / right.frames_on_time
-    claim = f"{name}: 5 s after beliefs 30% wrong, {kept:.1%} on time and {served:.1%} of the frames served (99%)"
+    claim = f"{name}: 5 s after estimates 30% wrong, {kept:.1%} on time and {served:.1%} of the frames served (99%)"
     return claim, min(kept, served) >= 0.99
 
 

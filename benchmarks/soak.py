@@ -36,7 +36,7 @@ SHED = (429, 503, 504)
 
 
 @dataclass(frozen=True)
-class Case:
+class Probe:
     kind: str
     message: Message
     status: int
@@ -44,7 +44,7 @@ class Case:
     expected: list = field(default_factory=list)  # the content of each device's answer, taken before the load
 
 
-def make_cases() -> list[Case]:
+def make_cases() -> list[Probe]:
     def detections(answer: dict) -> object:
         return answer["detections"]
 
@@ -58,17 +58,17 @@ def make_cases() -> list[Case]:
         form = b'--x\r\nContent-Disposition: form-data; name="image"\r\n\r\n' + picture + b"\r\n--x--\r\n"
         tensors = json.dumps({"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [text]}]})
         cases += [
-            *[Case("raw", post(native, picture), 200, detections)] * 3,
-            Case("tight deadline", post(f"{native}?deadline_ms=25", picture), 200, detections),
-            Case("form", post(native, form), 200, detections),
-            Case("base64", post(native, json.dumps({"image": text}).encode()), 200, detections),
-            Case("KServe", post(f"/v2/models/{model}/infer", tensors.encode()), 200, lambda answer: answer["outputs"]),
-            Case("DeepStack", post(f"/v1/vision/custom/{model}", form), 200, lambda answer: answer["predictions"]),
-            Case("truncated", post(native, picture[: len(picture) // 2]), 400, code),
-            Case("not an image", post(native, b"<html>" + picture), 415, code),
-            Case("empty", post(native, b""), 400, code),
-            Case("bad parameter", post(f"{native}?conf=7", picture), 422, code),
-            Case("no such model", post("/v1/models/nothing/infer", picture), 404, code),
+            *[Probe("raw", post(native, picture), 200, detections)] * 3,
+            Probe("tight deadline", post(f"{native}?deadline_ms=25", picture), 200, detections),
+            Probe("form", post(native, form), 200, detections),
+            Probe("base64", post(native, json.dumps({"image": text}).encode()), 200, detections),
+            Probe("KServe", post(f"/v2/models/{model}/infer", tensors.encode()), 200, lambda answer: answer["outputs"]),
+            Probe("DeepStack", post(f"/v1/vision/custom/{model}", form), 200, lambda answer: answer["predictions"]),
+            Probe("truncated", post(native, picture[: len(picture) // 2]), 400, code),
+            Probe("not an image", post(native, b"<html>" + picture), 415, code),
+            Probe("empty", post(native, b""), 400, code),
+            Probe("bad parameter", post(f"{native}?conf=7", picture), 422, code),
+            Probe("no such model", post("/v1/models/nothing/infer", picture), 404, code),
         ]
     return cases
 
@@ -110,7 +110,7 @@ class Client:
 
 async def soak(server: Server, requests: int) -> tuple[Counter, list[str], list[dict[str, float]]]:
     cases, chance = make_cases(), random.Random(1)
-    request_counts, wrong, readings = Counter(), [], []
+    tally, wrong, readings = Counter(), [], []
 
     async def connect() -> Client:
         return Client(*await asyncio.open_connection(*server.address))
@@ -136,7 +136,7 @@ async def soak(server: Server, requests: int) -> tuple[Counter, list[str], list[
                     leaver.send(case.message, 0)
                     leaver.writer.close()
                 status, answer = await connection.ask(case.message, number)
-                request_counts[status] += 1
+                tally[status] += 1
                 if status in SHED:
                     await asyncio.sleep(0.01)
                 elif (status, case.content(answer)) != (case.status, case.expected[0]):
@@ -150,7 +150,7 @@ async def soak(server: Server, requests: int) -> tuple[Counter, list[str], list[
             await asyncio.sleep(chance.expovariate(1 / MEAN_SECONDS_BETWEEN_KILLS))
             if pid := chance.choice([lane["pid"] for lane in (await asyncio.to_thread(server.lanes)).values()]):
                 os.kill(pid, signal.SIGKILL)
-                request_counts["kills"] += 1
+                tally["kills"] += 1
 
     for tenth in range(10):
         killer = asyncio.create_task(kill_at_random())
@@ -158,7 +158,7 @@ async def soak(server: Server, requests: int) -> tuple[Counter, list[str], list[
         killer.cancel()
         await asyncio.sleep(0.3)
         readings.append(await asyncio.to_thread(read_when_quiet, server))
-    return request_counts, wrong, readings
+    return tally, wrong, readings
 
 
 def read_when_quiet(server: Server) -> dict[str, float]:
@@ -187,11 +187,11 @@ def main() -> int:
     config = shapes_table("dla", "dla", deadline_ms=2000) + shapes_table("gpu", "gpu", deadline_ms=2000)
     began = time.monotonic()
     with serving(config=config, jetson=True, env=env) as server:
-        request_counts, wrong, readings = uvloop.run(asyncio.wait_for(soak(server, requests), MOST_SECONDS))
+        tally, wrong, readings = uvloop.run(asyncio.wait_for(soak(server, requests), MOST_SECONDS))
         ended_well = server.stop() == 0 and "Traceback" not in server.log
-    kills = request_counts.pop("kills", 0)
+    kills = tally.pop("kills", 0)
     print(f"{machine()}; replaying stand-ins; {time.monotonic() - began:.0f} s, {kills} lanes killed")
-    print(f"Answers by status: {dict(sorted(request_counts.items()))}")
+    print(f"Answers by status: {dict(sorted(tally.items()))}")
     for name in readings[0]:
         print(f"{name:>15} after each tenth: {' '.join(f'{reading[name]:.0f}' for reading in readings)}")
 
@@ -199,9 +199,9 @@ def main() -> int:
         return max(reading[name] for reading in readings[5:]) - max(reading[name] for reading in readings[:2])
 
     checks = {
-        f"all {requests} answered once": request_counts.total() == requests,
+        f"all {requests} answered once": tally.total() == requests,
         f"none wrong or crossed {wrong[:3] or ''}": not wrong,
-        "most good requests served": request_counts[200] > requests * 0.4,
+        "most good requests served": tally[200] > requests * 0.4,
         "memory flat": max(growth("front MB"), growth("DLA lane MB")) < MOST_GROWTH_MB,
         "open files and processes flat": max(map(growth, ("front files", "DLA lane files", "children"))) <= 0,
         "no traceback, and exit status 0": ended_well,

@@ -40,7 +40,7 @@ class SentRequest:
 @dataclass(frozen=True)
 class LoadRun:
     loads: Sequence[Load]
-    exchanges: list[SentRequest]  # in the order of their times
+    requests: list[SentRequest]  # in the order of their times
     seconds: float  # over which they were scheduled
     cpu_share: float  # of one core, used by this process
 
@@ -62,17 +62,17 @@ def run_load(
     Once `stop` is set nothing more is sent, and the run ends with the replies that are still owed.
     """
     counts = [0] * len(loads)
-    exchanges = []
+    requests = []
     for at, index in schedule(loads, seconds, seed):
-        exchanges.append(SentRequest(index, counts[index] % len(images), at))
+        requests.append(SentRequest(index, counts[index] % len(images), at))
         counts[index] += 1
     sender = _Sender(Target(url), loads, images, min(connections, _file_limit()), timeout_s)
     began, cpu_began = time.monotonic(), time.process_time()
-    uvloop.run(sender.send_all(exchanges, progress, stop or threading.Event()))
+    uvloop.run(sender.send_all(requests, progress, stop or threading.Event()))
     if sender.cancelled:
-        seconds, exchanges = max(exchanges[-sender.cancelled].scheduled, 1e-3), exchanges[: -sender.cancelled]
+        seconds, requests = max(requests[-sender.cancelled].scheduled, 1e-3), requests[: -sender.cancelled]
     elapsed = max(time.monotonic() - began, seconds)  # a sparse load may end at once
-    return LoadRun(loads, exchanges, seconds, (time.process_time() - cpu_began) / elapsed)
+    return LoadRun(loads, requests, seconds, (time.process_time() - cpu_began) / elapsed)
 
 
 def fetch(target: Target, path: str, timeout_s: float = 10.0) -> tuple[int, bytes]:
@@ -140,13 +140,13 @@ class _Sender:
         self.cancelled = 0  # the last requests, whose time had not come when the run was stopped
 
     async def send_all(
-        self, exchanges: Sequence[SentRequest], progress: ShareProgress, stopping: threading.Event
+        self, requests: Sequence[SentRequest], progress: ShareProgress, stopping: threading.Event
     ) -> None:
         self._finished = asyncio.Event()
-        self._unfinished = len(exchanges)
+        self._unfinished = len(requests)
         for _ in range(min(WARM_CONNECTIONS, self._connections)):
             self._idle[await _connect(self._target, self._idle, self._timeout_s)] = None
-        pacer = threading.Thread(target=self._pace, args=(exchanges, asyncio.get_running_loop(), stopping))
+        pacer = threading.Thread(target=self._pace, args=(requests, asyncio.get_running_loop(), stopping))
         self._origin = time.monotonic() + 0.01
         pacer.start()
         try:
@@ -154,7 +154,7 @@ class _Sender:
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._finished.wait(), _TICK_S)
                 self._time_out()
-                progress(1 - self._unfinished / len(exchanges), f"{self._answered} answered, {self._refused} refused")
+                progress(1 - self._unfinished / len(requests), f"{self._answered} answered, {self._refused} refused")
         finally:
             stopping.set()
             pacer.join()
@@ -162,53 +162,53 @@ class _Sender:
                 connection.abort("the run was stopped")
 
     def _pace(
-        self, exchanges: Sequence[SentRequest], loop: asyncio.AbstractEventLoop, stopping: threading.Event
+        self, requests: Sequence[SentRequest], loop: asyncio.AbstractEventLoop, stopping: threading.Event
     ) -> None:
         """On a thread, because an event loop's timers are only good to a millisecond."""
-        for launched, exchange in enumerate(exchanges):
-            while (wait_s := self._origin + exchange.scheduled - time.monotonic()) > 0 and not stopping.is_set():
+        for launched, request in enumerate(requests):
+            while (wait_s := self._origin + request.scheduled - time.monotonic()) > 0 and not stopping.is_set():
                 time.sleep(min(wait_s, _TICK_S))
             if stopping.is_set():
-                loop.call_soon_threadsafe(self._cancel, len(exchanges) - launched)
+                loop.call_soon_threadsafe(self._cancel, len(requests) - launched)
                 return
-            loop.call_soon_threadsafe(self._launch, exchange)
+            loop.call_soon_threadsafe(self._launch, request)
 
     def _cancel(self, count: int) -> None:
         self.cancelled = count
         self._unfinished -= count
 
-    def _since_scheduled(self, exchange: SentRequest) -> float:
-        return time.monotonic() - self._origin - exchange.scheduled
+    def _since_scheduled(self, request: SentRequest) -> float:
+        return time.monotonic() - self._origin - request.scheduled
 
-    def _launch(self, exchange: SentRequest) -> None:
-        exchange.lag = self._since_scheduled(exchange)
+    def _launch(self, request: SentRequest) -> None:
+        request.lag = self._since_scheduled(request)
         if self._idle:
-            self._send(self._idle.popitem()[0], exchange)  # the latest, which the server is furthest from closing
+            self._send(self._idle.popitem()[0], request)  # the latest, which the server is furthest from closing
         elif len(self._busy) + len(self._opening) < self._connections:
-            self._opening.add(asyncio.create_task(self._open_and_send(exchange)))
+            self._opening.add(asyncio.create_task(self._open_and_send(request)))
         else:
-            self._finish(exchange, UNSENT, b"")
+            self._finish(request, UNSENT, b"")
 
-    async def _open_and_send(self, exchange: SentRequest) -> None:
+    async def _open_and_send(self, request: SentRequest) -> None:
         try:
-            self._send(await _connect(self._target, self._idle, self._timeout_s), exchange)
+            self._send(await _connect(self._target, self._idle, self._timeout_s), request)
         except AbreastError:
-            self._finish(exchange, NO_REPLY, b"no connection could be made")
+            self._finish(request, NO_REPLY, b"no connection could be made")
         finally:
             self._opening -= {asyncio.current_task()}
 
-    def _send(self, connection: Connection, exchange: SentRequest) -> None:
+    def _send(self, connection: Connection, request: SentRequest) -> None:
         def on_reply(status: int, body: bytes) -> None:
             del self._busy[connection]
-            self._finish(exchange, status, body)
+            self._finish(request, status, body)
 
-        self._busy[connection] = exchange
-        connection.send(self._heads[exchange.load], self._images[exchange.image], on_reply)
+        self._busy[connection] = request
+        connection.send(self._heads[request.load], self._images[request.image], on_reply)
 
-    def _finish(self, exchange: SentRequest, status: int, body: bytes) -> None:
-        exchange.latency, exchange.status = self._since_scheduled(exchange), status
+    def _finish(self, request: SentRequest, status: int, body: bytes) -> None:
+        request.latency, request.status = self._since_scheduled(request), status
         if status != 200:
-            exchange.body = body
+            request.body = body
         self._answered += status == 200
         self._refused += status == 429
         self._unfinished -= 1
@@ -216,6 +216,6 @@ class _Sender:
             self._finished.set()
 
     def _time_out(self) -> None:
-        for connection, exchange in list(self._busy.items()):
-            if self._since_scheduled(exchange) > self._patience_s[exchange.load]:
-                connection.abort(f"no reply in {self._patience_s[exchange.load]:g} s")
+        for connection, request in list(self._busy.items()):
+            if self._since_scheduled(request) > self._patience_s[request.load]:
+                connection.abort(f"no reply in {self._patience_s[request.load]:g} s")

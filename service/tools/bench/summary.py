@@ -65,7 +65,7 @@ def summarise(run: LoadRun, served: Mapping[str, Mapping[str, Any]] | None = Non
     loads = [
         _summarise_load(
             load,
-            [exchange for exchange in run.exchanges if exchange.load == index],
+            [request for request in run.requests if request.load == index],
             run.seconds,
             (served or {}).get(load.model, {}),
         )
@@ -83,13 +83,13 @@ def percentiles_ms(seconds: Iterable[float]) -> Percentiles | None:
 
 
 def _summarise_load(
-    load: Load, exchanges: Sequence[SentRequest], seconds: float, served: Mapping[str, Any]
+    load: Load, requests: Sequence[SentRequest], seconds: float, served: Mapping[str, Any]
 ) -> LoadSummary:
     deadline_ms = load.deadline_ms or served.get("deadline_ms")
-    statuses = Counter(exchange.status for exchange in exchanges)
-    answered = [exchange.latency for exchange in exchanges if exchange.status == 200]
-    refused = [exchange for exchange in exchanges if exchange.status == 429]
-    failed = [exchange for exchange in exchanges if exchange.status not in (200, 429, 504, UNSENT)]
+    statuses = Counter(request.status for request in requests)
+    answered = [request.latency for request in requests if request.status == 200]
+    refused = [request for request in requests if request.status == 429]
+    failed = [request for request in requests if request.status not in (200, 429, 504, UNSENT)]
     on_time = sum(1000 * latency <= (deadline_ms or math.inf) for latency in answered)
     return LoadSummary(
         model=load.model,
@@ -97,7 +97,7 @@ def _summarise_load(
         arrivals=load.arrivals,
         deadline_ms=deadline_ms,
         priority=load.priority or served.get("priority"),
-        offered=len(exchanges),
+        offered=len(requests),
         on_time=on_time,
         late=len(answered) - on_time,
         dropped=statuses[504],
@@ -106,26 +106,26 @@ def _summarise_load(
         unsent=statuses[UNSENT],
         goodput_per_s=round(on_time / seconds, 3),
         latency_ms=percentiles_ms(answered),
-        refusal_ms=percentiles_ms(exchange.latency for exchange in refused),
-        refusals=Counter(_field(exchange, "code") or "unknown" for exchange in refused),
+        refusal_ms=percentiles_ms(request.latency for request in refused),
+        refusals=Counter(_field(request, "code") or "unknown" for request in refused),
         failures=dict(Counter(map(_describe_failure, failed)).most_common(10)),
     )
 
 
-def _field(exchange: SentRequest, name: str) -> str | None:
+def _field(request: SentRequest, name: str) -> str | None:
     with suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(exchange.body)[name])
+        return str(json.loads(request.body)[name])
     return None
 
 
-def _describe_failure(exchange: SentRequest) -> str:
-    if exchange.status == NO_REPLY:
-        return exchange.body.decode()
-    return f"{exchange.status} {_field(exchange, 'error') or ''}".strip()
+def _describe_failure(request: SentRequest) -> str:
+    if request.status == NO_REPLY:
+        return request.body.decode()
+    return f"{request.status} {_field(request, 'error') or ''}".strip()
 
 
 def _summarise_generator(run: LoadRun, loads: Sequence[LoadSummary]) -> GeneratorSummary:
-    lag = percentiles_ms(exchange.lag for exchange in run.exchanges)
+    lag = percentiles_ms(request.lag for request in run.requests)
     tightest_ms = min((load.deadline_ms for load in loads if load.deadline_ms), default=math.inf)
     allowed_ms = min(max(LAG_SHARE * tightest_ms, LAG_RANGE_MS[0]), LAG_RANGE_MS[1])
     limits = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from service.models.profiles import Peak
 from service.telemetry.board import Board
-from service.tools.profiler.executors import Executor, LoadedReplica, Run
+from service.tools.profiler.executors import Executor, LoadedReplica, RunSpan
 from service.tools.profiler.intervals import rounded
 from service.tools.profiler.trials import Trial, TrialRunner
 
@@ -24,7 +24,7 @@ class Metered:
 
 
 def metered_trials(executors: Sequence[Executor]) -> int:
-    return 3 + sum(len(executor.subjects) for executor in executors)
+    return 3 + sum(len(executor.replicas) for executor in executors)
 
 
 def meter_demand(
@@ -34,10 +34,10 @@ def meter_demand(
     seconds: float,
     announce: Callable[[Trial], None],
 ) -> Metered:
-    def meter(trial: Trial) -> tuple[float | None, Mapping[LoadedReplica, Sequence[Run]], float]:
+    def meter(trial: Trial) -> tuple[float | None, Mapping[LoadedReplica, Sequence[RunSpan]], float]:
         announce(trial)
-        gbps, outcome = runner.meter(trial, max(seconds, trial.shortest_s), read)
-        return gbps, outcome.runs, outcome.generated_gbps
+        gbps, result = runner.meter(trial, max(seconds, trial.shortest_s), read)
+        return gbps, result.runs, result.generated_gbps
 
     loaded, _, generated = meter(Trial(level=1.0))
     if loaded is None:
@@ -46,13 +46,13 @@ def meter_demand(
     if loaded - idle < generated / 4:  # it does not follow a load that is known to be there
         return Metered()
     demands = {}
-    for subject in (subject for executor in executors for subject in executor.subjects):
-        gbps, runs, _ = meter(Trial((subject,)))
-        if gbps is not None and gbps > idle and runs[subject]:
-            demands[subject] = (gbps - idle) / _busy_share(runs[subject])
-    heaviest = tuple(max(executor.subjects, key=lambda subject: demands.get(subject, 0)) for executor in executors)
+    for replica in (replica for executor in executors for replica in executor.replicas):
+        gbps, runs, _ = meter(Trial((replica,)))
+        if gbps is not None and gbps > idle and runs[replica]:
+            demands[replica] = (gbps - idle) / _busy_share(runs[replica])
+    heaviest = tuple(max(executor.replicas, key=lambda replica: demands.get(replica, 0)) for executor in executors)
     highest = max(loaded, meter(Trial(heaviest, level=1.0))[0] or 0.0)
-    asked = loaded + sum(demands.get(subject, 0) for subject in heaviest)
+    asked = loaded + sum(demands.get(replica, 0) for replica in heaviest)
     return Metered(demands, (loaded - idle) / generated, highest, highest < SATURATED_BELOW * asked)
 
 
@@ -66,5 +66,5 @@ def sustainable_peak(board: Board, metered: Metered, generated_gbps: float) -> P
     return peak
 
 
-def _busy_share(runs: Sequence[Run]) -> float:
+def _busy_share(runs: Sequence[RunSpan]) -> float:
     return sum(run.ended - run.started for run in runs) / (runs[-1].ended - runs[0].started)

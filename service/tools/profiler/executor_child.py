@@ -20,7 +20,7 @@ from service.models.placement import Placement
 from service.processes.channel import Channel
 from service.telemetry.board import Board
 from service.telemetry.hardware import describe_hardware
-from service.tools.profiler.executors import LoadedReplica, Run
+from service.tools.profiler.executors import LoadedReplica, RunSpan
 
 DEVICE_TIMEOUT_S = 10.0
 TIMED_RUNS, TIMING_BUDGET_S = 15, 1.5
@@ -59,14 +59,14 @@ def _obey(channel: Channel, engines: dict[str, Engine]) -> None:
         channel.send(runs)
 
 
-def _repeat(engine: Engine, period_s: float, commands: "SimpleQueue[Sequence[Any]]") -> tuple[list[Run], str]:
+def _repeat(engine: Engine, period_s: float, commands: "SimpleQueue[Sequence[Any]]") -> tuple[list[RunSpan], str]:
     """Runs the loaded slot until the next command, and gives that too."""
     slot, runs = engine.slots[0], []
     while True:
         started = time.monotonic()
         engine.run(slot)
         ended = time.monotonic()
-        runs.append(Run(started, ended))
+        runs.append(RunSpan(started, ended))
         if period_s or not commands.empty():
             with suppress(Empty):
                 return runs, commands.get(timeout=max(0.0, started + period_s - ended))[0]

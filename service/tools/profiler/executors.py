@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from engines.core.plan import Precision
 
 
-class Run(NamedTuple):
+class RunSpan(NamedTuple):
     """One engine call, on `time.monotonic`, which all processes share."""
 
     started: float
@@ -42,12 +42,12 @@ class Executor(Protocol):
     """One device."""
 
     @property
-    def subjects(self) -> Sequence[LoadedReplica]: ...
+    def replicas(self) -> Sequence[LoadedReplica]: ...
 
     def start(self, model: str, period_s: float) -> None:
         """Runs the model over and over in the background, with no host work between; back to back at period 0."""
 
-    def stop(self) -> Sequence[Run]:
+    def stop(self) -> Sequence[RunSpan]:
         """Waits for the run in progress and gives all since `start`."""
 
 

@@ -16,7 +16,7 @@ from service.tools.profiler import intervals
 from service.tools.profiler.demand import Metered, meter_demand, metered_trials, sustainable_peak
 from service.tools.profiler.executors import Executor, Generator, LoadedReplica
 from service.tools.profiler.intervals import rounded
-from service.tools.profiler.trials import Clock, Trial, TrialRunner, mixes
+from service.tools.profiler.trials import Timer, Trial, TrialRunner, mixes
 
 DEFAULT_RATE = 30.0  # a camera's
 GENERATOR_SHARE = 0.25  # of a trial's time, for the generator alone at each level
@@ -40,12 +40,12 @@ def measure_profile(
     *,
     counter: Callable[[], float | None] | None = None,
     progress: ShareProgress = lambda done, doing: None,
-    clock: Clock = time,
+    timer: Timer = time,
 ) -> Profile:
     """`counter` gives the GB/s of all memory traffic, or None."""
-    began = clock.monotonic()
-    runner = TrialRunner(executors, generator, clock)
-    subjects = [subject for executor in executors for subject in executor.subjects]
+    began = timer.monotonic()
+    runner = TrialRunner(executors, generator, timer)
+    replicas = [replica for executor in executors for replica in executor.replicas]
 
     def announce(trial: Trial, least_done: float = 0.0) -> None:
         progress(least_done, str(trial))
@@ -55,11 +55,11 @@ def measure_profile(
         hold_s = min(METER_HOLD_S, METER_SHARE * method.seconds / metered_trials(executors))
         metered = meter_demand(runner, executors, counter, hold_s, announce)
 
-    paced = {subject: Trial((subject,), period_s=_period_s(subject, method)) for subject in subjects}
-    trials = [Trial((subject,), level) for subject in subjects for level in (None, 0.0, *method.levels)]
+    paced = {replica: Trial((replica,), period_s=_period_s(replica, method)) for replica in replicas}
+    trials = [Trial((replica,), level) for replica in replicas for level in (None, 0.0, *method.levels)]
     trials += [*paced.values(), *mixes(executors)]
     shares = len(trials) + GENERATOR_SHARE * (len(method.levels) + 1)
-    trial_s = max(method.seconds - (clock.monotonic() - began), method.seconds / 2) / (method.repeats * shares)
+    trial_s = max(method.seconds - (timer.monotonic() - began), method.seconds / 2) / (method.repeats * shares)
 
     times: dict[tuple[Trial, LoadedReplica], list[Array]] = defaultdict(list)
     generated: dict[float, list[float]] = defaultdict(list)
@@ -68,83 +68,83 @@ def measure_profile(
     for repeat in range(method.repeats):
         for done, trial in enumerate(order.sample(trials, len(trials))):
             announce(trial, (repeat + done / shares) / method.repeats)
-            for subject, lengths in runner.time_runs(trial, trial_s).items():
-                times[trial, subject].append(lengths)
+            for replica, lengths in runner.time_runs(trial, trial_s).items():
+                times[trial, replica].append(lengths)
         for level in method.levels:
             generated[level].append(runner.generated_gbps(level, GENERATOR_SHARE * trial_s))
         peaks.append(generator.peak_gbps(GENERATOR_SHARE * trial_s))
 
-    def slowed(trial: Trial, subject: LoadedReplica) -> Slowed:
-        repeats, alone = times[trial, subject], times[Trial((subject,)), subject]
+    def slowed(trial: Trial, replica: LoadedReplica) -> Slowed:
+        repeats, alone = times[trial, replica], times[Trial((replica,)), replica]
         return Slowed(
-            victim=subject.label, timing=intervals.timing(repeats), slowdown=intervals.slowdown(repeats, alone)
+            victim=replica.label, timing=intervals.timing(repeats), slowdown=intervals.slowdown(repeats, alone)
         )
 
     peak = sustainable_peak(board, metered, statistics.median(peaks))
     profile = Profile(
         created=datetime.now(timezone.utc),
-        seconds=round(clock.monotonic() - began, 1),
+        seconds=round(timer.monotonic() - began, 1),
         repeats=method.repeats,
         board=board,
         generator=generator.description,
         peak=peak,
-        replicas=tuple(_replica(subject, paced[subject], times, metered, peak) for subject in subjects),
+        replicas=tuple(_replica(replica, paced[replica], times, metered, peak) for replica in replicas),
         together=tuple(
             Together(
-                **dict(slowed(trial, subject)),
-                beside=tuple(other.label for other in trial.subjects if other != subject),
+                **dict(slowed(trial, replica)),
+                beside=tuple(other.label for other in trial.replicas if other != replica),
             )
             for trial in mixes(executors)
-            for subject in trial.subjects
+            for replica in trial.replicas
         ),
         loads=tuple(
             UnderLoad(
-                **dict(slowed(Trial((subject,), level), subject)),
+                **dict(slowed(Trial((replica,), level), replica)),
                 outside_gbps=rounded(statistics.median(generated[level]) * metered.generator_scale),
             )
-            for subject in subjects
+            for replica in replicas
             for level in method.levels
         ),
-        controls=tuple(slowed(Trial((subject,), 0.0), subject) for subject in subjects),
+        controls=tuple(slowed(Trial((replica,), 0.0), replica) for replica in replicas),
     )
     progress(1.0, "done")
     return profile.model_copy(update={"notes": tuple(_caveats(profile))})
 
 
-def _period_s(subject: LoadedReplica, method: Method) -> float:
+def _period_s(replica: LoadedReplica, method: Method) -> float:
     """A rate that the model cannot hold would only repeat the trial of back to back."""
-    if subject.model in method.rates:
-        return max(1 / method.rates[subject.model], subject.run_s)
-    return max(1 / DEFAULT_RATE, 2 * subject.run_s)
+    if replica.model in method.rates:
+        return max(1 / method.rates[replica.model], replica.run_s)
+    return max(1 / DEFAULT_RATE, 2 * replica.run_s)
 
 
 def _replica(
-    subject: LoadedReplica,
+    replica: LoadedReplica,
     paced: Trial,
     times: Mapping[tuple[Trial, LoadedReplica], list[Array]],
     metered: Metered,
     peak: Peak,
 ) -> ReplicaProfile:
-    alone = intervals.timing(times[Trial((subject,)), subject])
-    estimate_gbps = min(subject.traffic_bytes / alone.mean_ms.value / 1e6, peak.gbps)
+    alone = intervals.timing(times[Trial((replica,)), replica])
+    estimate_gbps = min(replica.traffic_bytes / alone.mean_ms.value / 1e6, peak.gbps)
     return ReplicaProfile(
-        model=subject.model,
-        device=subject.device,
-        hardware=subject.hardware,
-        stand_in=subject.stand_in,
-        engine_key=subject.engine_key,
-        precision=subject.precision,
-        deadline_ms=rounded(subject.deadline_ms),
-        priority=subject.priority,
+        model=replica.model,
+        device=replica.device,
+        hardware=replica.hardware,
+        stand_in=replica.stand_in,
+        engine_key=replica.engine_key,
+        precision=replica.precision,
+        deadline_ms=rounded(replica.deadline_ms),
+        priority=replica.priority,
         alone=alone,
-        paced=intervals.timing(times[paced, subject]),
+        paced=intervals.timing(times[paced, replica]),
         rate_per_s=rounded(1 / paced.period_s),
-        prepare_ms=rounded(1000 * subject.prepare_s),
-        finish_ms=rounded(1000 * subject.finish_s),
-        megapixels=subject.megapixels,
-        host_bytes=subject.host_bytes,
-        demand_gbps=rounded(metered.demands.get(subject, estimate_gbps)),
-        demand_source="counter" if subject in metered.demands else "estimate",
+        prepare_ms=rounded(1000 * replica.prepare_s),
+        finish_ms=rounded(1000 * replica.finish_s),
+        megapixels=replica.megapixels,
+        host_bytes=replica.host_bytes,
+        demand_gbps=rounded(metered.demands.get(replica, estimate_gbps)),
+        demand_source="counter" if replica in metered.demands else "estimate",
     )
 
 

@@ -7,7 +7,7 @@ from engines.core.errors import AbreastError
 from service.models.placement import Placement
 from service.processes.child import ChildLost, ChildProcess
 from service.telemetry.board import Board
-from service.tools.profiler.executors import LoadedReplica, Run
+from service.tools.profiler.executors import LoadedReplica, RunSpan
 
 LOADING_TIMEOUT_S = 300.0
 STOPPING_TIMEOUT_S = 20.0  # and twenty runs
@@ -24,7 +24,7 @@ class ProcessExecutor:
         self._child = ChildProcess("service.tools.profiler.executor_child")
         try:
             self._child.send((placements, board, image, device_timeout_s))
-            self.subjects: Sequence[LoadedReplica] = self._receive(LOADING_TIMEOUT_S)
+            self.replicas: Sequence[LoadedReplica] = self._receive(LOADING_TIMEOUT_S)
         except BaseException:
             self.close()
             raise
@@ -32,9 +32,9 @@ class ProcessExecutor:
     def start(self, model: str, period_s: float) -> None:
         self._child.send(("start", model, period_s))
 
-    def stop(self) -> Sequence[Run]:
+    def stop(self) -> Sequence[RunSpan]:
         self._child.send(("stop",))
-        runs: list[Run] = self._receive(STOPPING_TIMEOUT_S + 20 * max(subject.run_s for subject in self.subjects))
+        runs: list[RunSpan] = self._receive(STOPPING_TIMEOUT_S + 20 * max(replica.run_s for replica in self.replicas))
         return runs
 
     def close(self) -> None:

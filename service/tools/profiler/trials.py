@@ -11,72 +11,72 @@ import numpy as np
 
 from engines.core.errors import AbreastError
 from engines.core.tensors import Array
-from service.tools.profiler.executors import Executor, Generator, LoadedReplica, Run
+from service.tools.profiler.executors import Executor, Generator, LoadedReplica, RunSpan
 
 SETTLING_SHARE = 0.15  # of a trial, in which clocks and caches adapt and nothing is counted
 MOST_FULL_MIXES = 8
 _ATTEMPTS = 5
 
 
-class Clock(Protocol):
+class Timer(Protocol):
     def monotonic(self) -> float: ...
     def sleep(self, seconds: float, /) -> None: ...
 
 
 class Trial(NamedTuple):
-    subjects: tuple[LoadedReplica, ...] = ()  # on different devices
+    replicas: tuple[LoadedReplica, ...] = ()  # on different devices
     level: float | None = None  # of the generator
     period_s: float = 0.0
 
     def __str__(self) -> str:
-        names = " + ".join(subject.label for subject in self.subjects)
+        names = " + ".join(replica.label for replica in self.replicas)
         if self.level is not None:
             load = f"{self.level:.0%} memory load" if self.level else "the compute-only control"
             return f"{names} beside {load}" if names else load
         if self.period_s:
             return f"{names} at {1 / self.period_s:.3g} a second"
-        return names if len(self.subjects) > 1 else f"{names} alone"
+        return names if len(self.replicas) > 1 else f"{names} alone"
 
     @property
     def shortest_s(self) -> float:
         """Long enough to hold a whole run of each model."""
-        return 3 * max((max(subject.run_s, self.period_s) for subject in self.subjects), default=0.0)
+        return 3 * max((max(replica.run_s, self.period_s) for replica in self.replicas), default=0.0)
 
 
 @dataclass
-class Outcome:
-    runs: dict[LoadedReplica, Sequence[Run]] = field(default_factory=dict)
+class TrialResult:
+    runs: dict[LoadedReplica, Sequence[RunSpan]] = field(default_factory=dict)
     generated_gbps: float = 0.0
 
 
 def mixes(executors: Sequence[Executor]) -> list[Trial]:
     """Each pair of models on two devices, and a model on every device at once."""
-    lanes = [executor.subjects for executor in executors]
+    lanes = [executor.replicas for executor in executors]
     pairs = [pair for two in itertools.combinations(lanes, 2) for pair in itertools.product(*two)]
     full = itertools.islice(itertools.product(*lanes), MOST_FULL_MIXES if len(lanes) > 2 else 0)
-    return [Trial(subjects) for subjects in (*pairs, *full)]
+    return [Trial(replicas) for replicas in (*pairs, *full)]
 
 
 class TrialRunner:
-    def __init__(self, executors: Sequence[Executor], generator: Generator, clock: Clock = time) -> None:
-        self._executors = {subject: executor for executor in executors for subject in executor.subjects}
+    def __init__(self, executors: Sequence[Executor], generator: Generator, timer: Timer = time) -> None:
+        self._executors = {replica: executor for executor in executors for replica in executor.replicas}
         self._generator = generator
-        self._clock = clock
+        self._timer = timer
 
     def time_runs(self, trial: Trial, seconds: float) -> dict[LoadedReplica, Array]:
         """The length of each run that began and ended while everything else in the trial was running."""
         seconds = max(seconds, trial.shortest_s)
         for _ in range(_ATTEMPTS):
-            with self._running(trial) as outcome:
-                self._clock.sleep(SETTLING_SHARE * seconds)
-                opened = self._clock.monotonic()
-                self._clock.sleep((1 - SETTLING_SHARE) * seconds)
-                closed = self._clock.monotonic()
+            with self._running(trial) as result:
+                self._timer.sleep(SETTLING_SHARE * seconds)
+                opened = self._timer.monotonic()
+                self._timer.sleep((1 - SETTLING_SHARE) * seconds)
+                closed = self._timer.monotonic()
             lengths = {
-                subject: np.array(
+                replica: np.array(
                     [run.ended - run.started for run in runs if opened <= run.started < run.ended <= closed]
                 )
-                for subject, runs in outcome.runs.items()
+                for replica, runs in result.runs.items()
             }
             if all(map(len, lengths.values())):
                 return lengths
@@ -86,32 +86,32 @@ class TrialRunner:
         )
 
     def generated_gbps(self, level: float, seconds: float) -> float:
-        with self._running(Trial(level=level)) as outcome:
-            self._clock.sleep(seconds)
-        return outcome.generated_gbps
+        with self._running(Trial(level=level)) as result:
+            self._timer.sleep(seconds)
+        return result.generated_gbps
 
-    def meter(self, trial: Trial, seconds: float, read: Callable[[], float | None]) -> tuple[float | None, Outcome]:
+    def meter(self, trial: Trial, seconds: float, read: Callable[[], float | None]) -> tuple[float | None, TrialResult]:
         """The counter over the last third of the time, because it is an average that takes a while to rise."""
         readings = []
-        with self._running(trial) as outcome:
-            self._clock.sleep(2 * seconds / 3)
+        with self._running(trial) as result:
+            self._timer.sleep(2 * seconds / 3)
             for _ in range(5):
-                self._clock.sleep(seconds / 15)
+                self._timer.sleep(seconds / 15)
                 readings.append(read())
         known = [reading for reading in readings if reading is not None]
-        return (float(np.median(known)) if len(known) > len(readings) / 2 else None), outcome
+        return (float(np.median(known)) if len(known) > len(readings) / 2 else None), result
 
     @contextmanager
-    def _running(self, trial: Trial) -> Iterator[Outcome]:
+    def _running(self, trial: Trial) -> Iterator[TrialResult]:
         """After an error the executors are left to their owner, since a faulty one may never answer."""
-        outcome = Outcome()
+        result = TrialResult()
         if trial.level is not None:
             self._generator.start(trial.level)
         try:
-            for subject in trial.subjects:
-                self._executors[subject].start(subject.model, trial.period_s)
-            yield outcome
-            outcome.runs = {subject: self._executors[subject].stop() for subject in trial.subjects}
+            for replica in trial.replicas:
+                self._executors[replica].start(replica.model, trial.period_s)
+            yield result
+            result.runs = {replica: self._executors[replica].stop() for replica in trial.replicas}
         finally:
             if trial.level is not None:
-                outcome.generated_gbps = self._generator.stop()
+                result.generated_gbps = self._generator.stop()

@@ -88,7 +88,7 @@ class _Search:
         spread = max(entry.alone.p99_ms.value / entry.alone.p50_ms.value for entry in self.models[self._lead])
         self.noise = min(max(math.log(spread) / P99_IN_DEVIATIONS, 0.01), 0.2)
         self._round_s = sum(max(map(_slowest_run_s, entries)) for entries in self.models.values())
-        self._terms = [self._terms_of(entries) for entries in self.models.values()]
+        self._scheduled = [self._scheduled_model(entries) for entries in self.models.values()]
         self._requests = LEAST_ROUNDS * self._round_s * sum(self.alone.values())
 
     def obstacle(self) -> str | None:
@@ -138,12 +138,12 @@ class _Search:
     def _holds(self, rates: Mapping[str, float], policy: Policy) -> bool:
         arrivals = {name: Arrivals("periodic", rate) for name, rate in rates.items()}
         world = World(
-            self._terms, self._estimates, self._estimates, arrivals, self._seconds(rates), SchedulerSettings(policy)
+            self._scheduled, self._estimates, self._estimates, arrivals, self._seconds(rates), SchedulerSettings(policy)
         )
         outcome = simulate(replace(world, noise=self.noise, meter=False))
         return all(model.on_time_share >= ON_TIME for model in outcome.models.values())
 
-    def _terms_of(self, entries: list[ReplicaFigures]) -> ScheduledModel:
+    def _scheduled_model(self, entries: list[ReplicaFigures]) -> ScheduledModel:
         """A long deadline is cut, or a queue that grows without end would pass for the length of a simulation."""
         first = entries[0]
         deadline_s = min(first.deadline_ms / 1000, _host_s(entries) + 3 * self._round_s)

@@ -10,7 +10,7 @@ from service.telemetry.board import Board
 from service.tools.report.advice import Advice
 from service.tools.report.capacity import Capacity, find_capacity
 from service.tools.report.figures import Figures, work_out
-from service.tools.report.findings import Finding, headline, profile_findings, server_findings
+from service.tools.report.findings import Conclusion, headline, profile_findings, server_findings
 from service.tools.report.profile_advice import profile_advice
 from service.tools.report.server import Server
 from service.tools.report.server_advice import server_advice
@@ -22,7 +22,7 @@ class Report(Part):
     created: datetime
     board: Board  # the profile's, else the server's
     headline: str
-    findings: tuple[Finding, ...]
+    findings: tuple[Conclusion, ...]
     cautions: tuple[str, ...]  # what a reader must know before trusting any figure
     advice: tuple[Advice, ...]
     figures: Figures | None

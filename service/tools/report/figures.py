@@ -10,7 +10,7 @@ from service.tools.profiler.intervals import rounded
 
 Basis = Literal["measured", "estimated", "simulated"]
 
-# An interval can be narrower than the drift between two profiles, so a smaller change is never believed.
+# An interval can be narrower than the drift between two profiles, so a smaller change is never trusted.
 LEAST_CHANGE = 1.01
 WORTH_ACTING = 1.05  # a slowdown, or a gain in rate
 CURVE_POINTS = 41
@@ -68,7 +68,7 @@ class ReplicaFigures(ReplicaProfile):
         return max(self.alone_latency_ms, self.prepare_ms + run_ms + self.finish_ms)
 
 
-class Mix(Part):
+class MixThroughput(Part):
     """Replicas that ran back to back at once."""
 
     labels: tuple[str, ...]
@@ -78,7 +78,7 @@ class Mix(Part):
 class Figures(Part):
     profile: Profile
     replicas: tuple[ReplicaFigures, ...]
-    fullest_mix: Mix | None
+    fullest_mix: MixThroughput | None
     drawing: tuple[str, ...]  # the hungriest replica of each device that draws on the shared memory
     demand_gbps: float  # of those, summed
 
@@ -185,14 +185,14 @@ def _share(part: float, whole: float) -> float:
     return round(min(1.0, float(np.log(part) / np.log(whole))), 2)
 
 
-def _fullest_mix(profile: Profile) -> Mix | None:
+def _fullest_mix(profile: Profile) -> MixThroughput | None:
     """The largest set that ran together; of several, the one that did least."""
     speeds: dict[tuple[str, ...], dict[str, float]] = {}
     for mix in profile.together:
         labels = tuple(entry.label for entry in profile.replicas if entry.label in (mix.victim, *mix.beside))
         speeds.setdefault(labels, {})[mix.victim] = 1 / mix.slowdown.value
     whole = [
-        Mix(labels=labels, work=rounded(sum(each.values())))
+        MixThroughput(labels=labels, work=rounded(sum(each.values())))
         for labels, each in speeds.items()
         if len(each) == len(labels) > 1
     ]

@@ -13,7 +13,7 @@ MOST_VICTIMS = 3  # the tables have the rest
 UNCERTAIN = 1.1  # an interval that reaches this far could hide contention that matters
 
 
-class Finding(Part):
+class Conclusion(Part):
     text: str
     basis: Basis
 
@@ -44,20 +44,20 @@ def _profile_headline(figures: Figures) -> str:
     return NO_CONTENTION if loaded else f"{listed(entry.name for entry in figures.replicas)}: measured alone only"
 
 
-def profile_findings(figures: Figures, capacity: Capacity | None) -> Iterator[Finding]:
+def profile_findings(figures: Figures, capacity: Capacity | None) -> Iterator[Conclusion]:
     if figures.victims:
-        yield Finding(text=" ".join(_slowdowns(figures)), basis="measured")
+        yield Conclusion(text=" ".join(_slowdowns(figures)), basis="measured")
         yield from _cause(figures, *figures.victims[0])
     elif any(entry.together for entry in figures.replicas):
-        yield Finding(text=" ".join(_no_slowdown(figures)), basis="measured")
+        yield Conclusion(text=" ".join(_no_slowdown(figures)), basis="measured")
     else:
-        yield Finding(text=" ".join(_alone(figures)), basis="measured")
+        yield Conclusion(text=" ".join(_alone(figures)), basis="measured")
     if not figures.victims and (text := " ".join(_under_load(figures))):
-        yield Finding(text=text, basis="measured")
+        yield Conclusion(text=text, basis="measured")
     if text := " ".join(_deadlines(figures)):
-        yield Finding(text=text, basis="estimated")
+        yield Conclusion(text=text, basis="estimated")
     if capacity is not None and capacity.rows:
-        yield Finding(text=_rates(capacity), basis="simulated")
+        yield Conclusion(text=_rates(capacity), basis="simulated")
 
 
 def _slowdowns(figures: Figures) -> Iterator[str]:
@@ -108,12 +108,12 @@ def _under_load(figures: Figures) -> Iterator[str]:
         yield f"A load of {number(heaviest)} GB/s does not slow {listed(entry.name for entry in loaded)} beyond noise."
 
 
-def _cause(figures: Figures, entry: ReplicaFigures, mix: Together) -> Iterator[Finding]:
+def _cause(figures: Figures, entry: ReplicaFigures, mix: Together) -> Iterator[Conclusion]:
     cause, others = entry.cause, listed(figures.names(mix.beside))
     if cause is None:
         if apart := [figures[label].name for label in (entry.label, *mix.beside) if figures[label].own_memory]:
             text = f"The device of {listed(apart)} has memory of its own, so the cause is unlikely to be shared DRAM."
-            yield Finding(text=text, basis="estimated")
+            yield Conclusion(text=text, basis="estimated")
         return
     share, demand = percent(cause.dram_share), f"{number(cause.others_gbps)} GB/s"
     slowdown = f"the slowdown of {entry.name}"
@@ -133,7 +133,7 @@ def _cause(figures: Figures, entry: ReplicaFigures, mix: Together) -> Iterator[F
             f"DRAM is not the main cause: the demand of {others}, {demand}, explains {part} of {slowdown}. "
             "The rest is other sharing, such as of cores, caches or power."
         )
-    yield Finding(text=text, basis="estimated")
+    yield Conclusion(text=text, basis="estimated")
 
 
 def _deadlines(figures: Figures) -> Iterator[str]:
@@ -165,7 +165,7 @@ def _rates(capacity: Capacity) -> str:
     return f"{text}, against {turns} by taking turns and {fifo} with no admission."
 
 
-def server_findings(server: Server) -> Iterator[Finding]:
+def server_findings(server: Server) -> Iterator[Conclusion]:
     live = server.contention
     slowed = [found for found in server.observed if found[2] >= LIVE_NOISE]
     sentences = [
@@ -177,7 +177,7 @@ def server_findings(server: Server) -> Iterator[Finding]:
             f"On the server no model slows another by {percent(LIVE_NOISE - 1)}, below which it counts as noise."
         ]
     if sentences:
-        yield Finding(text=" ".join(sentences), basis="measured")
+        yield Conclusion(text=" ".join(sentences), basis="measured")
     on_time, missed = (
         sum(model.on_time for model in live.models),
         sum(model.late + model.dropped for model in live.models),
@@ -189,4 +189,4 @@ def server_findings(server: Server) -> Iterator[Finding]:
         text += f" {failed:,} failed because their lane was down." if failed else ""
     else:
         text += "run no request."
-    yield Finding(text=text, basis="measured")
+    yield Conclusion(text=text, basis="measured")

@@ -30,6 +30,6 @@ def _shortened(world: World, model: str) -> World:
     """A steady world shows its verdict soon, once its queues have had time to fill."""
     if world.changes:
         return world
-    deadline_s = next(terms.deadline_s for terms in world.models if terms.name == model)
+    deadline_s = next(each.deadline_s for each in world.models if each.name == model)
     rate = sum(arrivals.per_second * arrivals.streams for arrivals in world.arrivals.values())
     return replace(world, seconds=min(world.seconds, max(_TRIAL_S, 100 * deadline_s, _TRIAL_REQUESTS / rate)))

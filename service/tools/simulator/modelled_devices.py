@@ -8,7 +8,7 @@ from service.admission.priors import SlowdownPriors
 
 
 @dataclass(eq=False, slots=True)
-class Work:
+class ModelledJob:
     request: JobSpec
     replica: Replica
     solo: SoloCost
@@ -21,9 +21,9 @@ class Work:
 @dataclass(eq=False, slots=True)
 class ModelledLane:
     idle_workers: float
-    unprepared: list[tuple[int, float, int, Work]] = field(default_factory=list)  # a heap, the most urgent first
-    granted: list[Work] = field(default_factory=list)
-    running: Work | None = None
+    unprepared: list[tuple[int, float, int, ModelledJob]] = field(default_factory=list)  # a heap, the most urgent first
+    granted: list[ModelledJob] = field(default_factory=list)
+    running: ModelledJob | None = None
     speed: float = 1.0
     pace: float = 1.0  # of the running job, with its slowdown
     ends_at: float = math.inf
@@ -37,7 +37,7 @@ class ModelledDevices:
         self.next_end = math.inf
         self._truth = SlowdownPriors(truth)
         self._slowdowns: dict[tuple[float, tuple[Replica, ...]], list[float]] = {}
-        self._running: list[tuple[ModelledLane, Work]] = []
+        self._running: list[tuple[ModelledLane, ModelledJob]] = []
         self._moved_gb = 0.0
         self._at = 0.0
 
@@ -58,7 +58,7 @@ class ModelledDevices:
             lane.ends_at = now + max(0.0, work.left_s) / lane.pace
             self.next_end = min(self.next_end, lane.ends_at)
 
-    def count_host_traffic(self, work: Work) -> None:
+    def count_host_traffic(self, work: ModelledJob) -> None:
         self._moved_gb += work.solo.host_bytes / 1e9
 
     def take_traffic_gb(self, now: float) -> float:

@@ -26,9 +26,9 @@ def world_from(scenario: Scenario, profile: CostEstimates | None = None) -> Worl
     truth = _written_figures(scenario) if profile is None else _profiled_figures(scenario, profile)
     admission = scenario.admission
     return World(
-        models=[_terms(name, table, truth) for name, table in scenario.models.items()],
+        models=[_scheduled_model(name, table, truth) for name, table in scenario.models.items()],
         truth=truth,
-        estimates=_believed(scenario, truth),
+        estimates=_estimates(scenario, truth),
         arrivals={name: Arrivals(**dict(table.arrivals)) for name, table in scenario.models.items()},
         seconds=scenario.seconds,
         settings=SchedulerSettings(**dict(admission)),
@@ -111,7 +111,7 @@ def _profiled_figures(scenario: Scenario, profile: CostEstimates) -> CostEstimat
     )
 
 
-def _believed(scenario: Scenario, truth: CostEstimates) -> CostEstimates:
+def _estimates(scenario: Scenario, truth: CostEstimates) -> CostEstimates:
     errors = {name: table.believed for name, table in scenario.models.items()}
     return replace(
         truth,
@@ -132,7 +132,7 @@ def _believed(scenario: Scenario, truth: CostEstimates) -> CostEstimates:
     )
 
 
-def _terms(name: str, table: ModelTable, truth: CostEstimates) -> ScheduledModel:
+def _scheduled_model(name: str, table: ModelTable, truth: CostEstimates) -> ScheduledModel:
     costs: Mapping[str, SoloCost] = {r.device: cost for r, cost in truth.solo.items() if r.model == name}
     deadline_s = deadline_of(table.deadline_ms, max(cost.run_s for cost in costs.values()))
     return ScheduledModel(name, tuple(costs), deadline_s, table.priority, table.max_slowdown, table.min_rate)

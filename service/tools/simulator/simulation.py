@@ -12,14 +12,14 @@ from typing import Any
 from service.admission.interface import JobSpec, Refusal, Replica, ScheduledModel, Snapshot
 from service.admission.scheduler import Scheduler
 from service.common.percentiles import nearest_rank
-from service.tools.simulator.modelled_devices import ModelledDevices, ModelledLane, Work
+from service.tools.simulator.modelled_devices import ModelledDevices, ModelledJob, ModelledLane
 from service.tools.simulator.world import Change, World
 
 _METER_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)
-class ModelOutcome:
+class ModelResult:
     offered: int
     refused: int
     on_time: int
@@ -41,8 +41,8 @@ class ModelOutcome:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    models: dict[str, ModelOutcome]
+class SimulationResult:
+    models: dict[str, ModelResult]
     busy: dict[str, float]  # each device's share of the time
     snapshot: Snapshot  # the scheduler's view at the end
 
@@ -55,9 +55,9 @@ class Tally:
     refusals: Counter[str] = field(default_factory=Counter)
     latencies: list[float] = field(default_factory=list)
 
-    def outcome(self, seconds: float) -> ModelOutcome:
+    def outcome(self, seconds: float) -> ModelResult:
         ordered = sorted(self.latencies)
-        return ModelOutcome(
+        return ModelResult(
             offered=self.offered,
             refused=self.refusals.total(),
             on_time=self.on_time,
@@ -69,7 +69,7 @@ class Tally:
         )
 
 
-def simulate(world: World) -> Outcome:
+def simulate(world: World) -> SimulationResult:
     """Requests arrive for `world.seconds` and are followed to the end."""
     return Simulation(world).run()
 
@@ -83,15 +83,15 @@ class Simulation:
         self._chance = random.Random(world.seed)
         self._order = itertools.count()
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
-        self._work: dict[int, Work] = {}
-        self._tallies = {terms.name: Tally() for terms in world.models}
+        self._work: dict[int, ModelledJob] = {}
+        self._tallies = {model.name: Tally() for model in world.models}
 
-    def run(self) -> Outcome:
+    def run(self) -> SimulationResult:
         world, events, devices = self._world, self._events, self._devices
-        for terms in world.models:
-            if terms.name in world.arrivals:  # with a generator of its own, so that every policy meets the same load
+        for model in world.models:
+            if model.name in world.arrivals:  # with a generator of its own, so that every policy meets the same load
                 self._await_arrival(
-                    terms, world.arrivals[terms.name].times(random.Random(f"{world.seed} {terms.name}"))
+                    model, world.arrivals[model.name].times(random.Random(f"{world.seed} {model.name}"))
                 )
         for change in world.changes:
             if change.at_s < world.seconds:
@@ -104,17 +104,17 @@ class Simulation:
             if devices.next_end <= now:
                 self._finish_runs()
             while events and events[0][0] <= now:
-                _, _, handle, subject = heapq.heappop(events)
-                handle(subject)
+                _, _, handle, argument = heapq.heappop(events)
+                handle(argument)
             wake_at = self._decide()
-        return Outcome(
+        return SimulationResult(
             {name: tally.outcome(world.seconds) for name, tally in self._tallies.items()},
             {device: lane.busy_s / max(self._now, world.seconds) for device, lane in devices.lanes.items()},
             self._scheduler.snapshot(),
         )
 
-    def _at(self, at: float, handle: Callable[[Any], None], subject: object) -> None:
-        heapq.heappush(self._events, (at, next(self._order), handle, subject))
+    def _at(self, at: float, handle: Callable[[Any], None], argument: object) -> None:
+        heapq.heappush(self._events, (at, next(self._order), handle, argument))
 
     def _jittered(self, seconds: float, noise: float) -> float:
         """Log-normal, so that a large noise has the long tail of real timings. The mean is `seconds`."""
@@ -123,23 +123,23 @@ class Simulation:
     def _tally(self, request: JobSpec) -> Tally:
         return self._tallies[request.model]
 
-    def _await_arrival(self, terms: ScheduledModel, times: Iterator[float]) -> None:
+    def _await_arrival(self, model: ScheduledModel, times: Iterator[float]) -> None:
         at = next(times, math.inf)
         if at < self._world.seconds:
-            self._at(at, self._arrive, (terms, times))
+            self._at(at, self._arrive, (model, times))
 
     def _arrive(self, source: tuple[ScheduledModel, Iterator[float]]) -> None:
-        terms, now = source[0], self._now
+        model, now = source[0], self._now
         self._await_arrival(*source)
-        request = JobSpec(next(self._order), terms.name, now, now + terms.deadline_s, terms.priority)
+        request = JobSpec(next(self._order), model.name, now, now + model.deadline_s, model.priority)
         tally = self._tally(request)
         tally.offered += 1
         answer = self._scheduler.offer(request)
         if isinstance(answer, Refusal):
             tally.refusals[answer.reason] += 1
             return
-        replica = Replica(terms.name, answer.device)
-        work = self._work[request.id] = Work(request, replica, self._world.truth.solo[replica])
+        replica = Replica(model.name, answer.device)
+        work = self._work[request.id] = ModelledJob(request, replica, self._world.truth.solo[replica])
         lane = self._devices.lanes[answer.device]
         urgency = (0, now) if self._world.settings.policy == "fifo" else (request.priority, request.deadline)
         heapq.heappush(lane.unprepared, (*urgency, request.id, work))
@@ -153,7 +153,7 @@ class Simulation:
                 prepare_s = self._jittered(work.solo.prepare_s, self._world.host_noise)
                 self._at(self._now + prepare_s, self._prepared, (work, prepare_s))
 
-    def _prepared(self, done: tuple[Work, float]) -> None:
+    def _prepared(self, done: tuple[ModelledJob, float]) -> None:
         work, prepare_s = done
         lane = self._devices.lanes[work.replica.device]
         work.prepared = True
@@ -175,7 +175,7 @@ class Simulation:
                 lane.granted.append(self._work[id])
                 self._start_next(lane)
 
-    def _drop(self, work: Work) -> None:
+    def _drop(self, work: ModelledJob) -> None:
         del self._work[work.request.id]
         work.withdrawn = True
         self._tally(work.request).dropped += 1
@@ -204,7 +204,7 @@ class Simulation:
         for lane in ended:
             self._start_next(lane)
 
-    def _reply(self, work: Work) -> None:
+    def _reply(self, work: ModelledJob) -> None:
         request = self._work.pop(work.request.id).request
         self._scheduler.completed(request.id, self._now)
         tally = self._tally(request)

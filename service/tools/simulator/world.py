@@ -1,4 +1,4 @@
-"""What a simulation is given: the hardware as it is, what the scheduler believes of it, and the load."""
+"""What a simulation is given: the hardware as it is, the scheduler's estimates of it, and the load."""
 
 import itertools
 import random

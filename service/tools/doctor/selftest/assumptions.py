@@ -15,7 +15,7 @@ from engines.dla.descriptors import DATA_FORMATS
 from engines.tasks.yolo.head_reader import BYTES_PER_LONE_READ
 from service.tools.doctor.machine import Machine
 from service.tools.doctor.selftest.cases import CONVOLUTIONS, WITH_CONSTANTS, WITH_SILU
-from service.tools.doctor.selftest.evidence import Evidence, Trial
+from service.tools.doctor.selftest.evidence import Attempt, Evidence
 
 Verdict = Literal["confirmed", "refuted", "unsettled"]
 Judgement = tuple[bool | None, str]  # whether it holds, and what shows that
@@ -46,17 +46,17 @@ def judge_assumptions(machine: Machine, evidence: Evidence) -> list[Assumption]:
     return assumptions
 
 
-def _right(trials: Sequence[Trial]) -> list[Trial]:
-    return [trial for trial in trials if trial.failure is None]
+def _right(attempts: Sequence[Attempt]) -> list[Attempt]:
+    return [attempt for attempt in attempts if attempt.failure is None]
 
 
 def _bindings(calls: tuple[str, ...], machine: Machine, evidence: Evidence) -> Judgement:
     """One right result needs every struct and constant; a call that always fails points at its own."""
-    if right := _right(evidence.dla_trials):
+    if right := _right(evidence.dla_attempts):
         return True, f"{len(right)} runs gave right results."
-    for trial in evidence.dla_trials:
-        if any(call in (trial.failure or "") for call in calls):
-            return False, str(trial.failure)
+    for attempt in evidence.dla_attempts:
+        if any(call in (attempt.failure or "") for call in calls):
+            return False, str(attempt.failure)
     return None, "No run gave right results, and none failed in these calls."
 
 
@@ -68,7 +68,7 @@ def _nvsci_versions(machine: Machine, evidence: Evidence) -> Judgement:
 
 
 def _task_timeout(machine: Machine, evidence: Evidence) -> Judgement:
-    answers = [trial.run.driver["task_timeout_set"] for trial in evidence.dla_trials if trial.run]
+    answers = [attempt.run.driver["task_timeout_set"] for attempt in evidence.dla_attempts if attempt.run]
     if not answers:
         return NO_RUN
     return (True, "The call succeeded.") if all(answers) else (False, "It is missing or fails; the limit stays 30 s.")
@@ -83,15 +83,16 @@ def _loop(machine: Machine, evidence: Evidence) -> Judgement:
 
 
 def _coherence(machine: Machine, evidence: Evidence) -> Judgement:
-    if stale := [trial for trial in evidence.dla_trials if "is stale" in (trial.failure or "")]:
+    if stale := [attempt for attempt in evidence.dla_attempts if "is stale" in (attempt.failure or "")]:
         return False, f"{stale[0].device}: {stale[0].failure}"
-    tasks = sum(trial.run.tasks for trial in _right(evidence.dla_trials) if trial.run)
+    tasks = sum(attempt.run.tasks for attempt in _right(evidence.dla_attempts) if attempt.run)
     return (True, f"None of {tasks} tasks saw old data.") if tasks else NO_RUN
 
 
 def _either_core(machine: Machine, evidence: Evidence) -> Judgement:
     on_first, on_second = (
-        {trial.case.name for trial in _right(evidence.dla_trials) if trial.device.index == core} for core in (0, 1)
+        {attempt.case.name for attempt in _right(evidence.dla_attempts) if attempt.device.index == core}
+        for core in (0, 1)
     )
     if machine.dla_cores < 2 or not on_first:
         return None, "It needs two cores, and a loadable that is right on core 0."
@@ -140,7 +141,7 @@ def _fp16_images(machine: Machine, evidence: Evidence) -> Judgement:
     names = [each.name for each in CONVOLUTIONS if each.name.startswith("fp16 dla_hwc4") and not each.then]
     if unbuilt := [f"{name}: {why}" for name, why in evidence.unbuilt.items() if name in names]:
         return (False if evidence.loadables else None), unbuilt[0]
-    right = {trial.case.name for trial in _right(evidence.dla_trials)}
+    right = {attempt.case.name for attempt in _right(evidence.dla_attempts)}
     if wrong := [name for name in evidence.loadables if name in names and name not in right]:
         return (False, f"{wrong[0]} is right on no core.") if right else NO_RUN
     return (True, "Inputs of 1, 3 and 4 channels gave right results.") if right else NO_RUN
@@ -166,14 +167,14 @@ def _whole_and_right(name: str, machine: Machine, evidence: Evidence) -> Judgeme
         return None, "It was not built."
     if moved := evidence.loadables[name].artifact.plan.moved:
         return False, f"{moved[0].name} had to move to the CPU: {moved[0].reason}"
-    right = {trial.case.name for trial in _right(evidence.dla_trials)}
+    right = {attempt.case.name for attempt in _right(evidence.dla_attempts)}
     if not right:
         return NO_RUN
     return name in right, f"{name} is right on {'a' if name in right else 'no'} core."
 
 
 def _context_shows(machine: Machine, evidence: Evidence) -> Judgement:
-    states = [trial.run.cuda for trial in evidence.trials if trial.device.kind == "gpu" and trial.run]
+    states = [attempt.run.cuda for attempt in evidence.attempts if attempt.device.kind == "gpu" and attempt.run]
     if not states or states[0] is None:
         return NO_RUN
     return bool(states[0].has_context), f"In the GPU's process, {states[0].evidence}."
@@ -182,7 +183,7 @@ def _context_shows(machine: Machine, evidence: Evidence) -> Judgement:
 def _container(machine: Machine, evidence: Evidence) -> Judgement:
     if not machine.in_container:
         return None, "This is no container."
-    if _right(evidence.dla_trials):
+    if _right(evidence.dla_attempts):
         return True, "The DLA gave right results in this container."
     return None, "The DLA did not work here. The self-test on the host shows whether the container is the cause."
 

@@ -5,25 +5,25 @@ from typing import Any, Literal
 
 from engines.core.devices import Device
 from service.tools.doctor.selftest.cases import Case
-from service.tools.doctor.selftest.running import Run
+from service.tools.doctor.selftest.running import CaseRun
 
-Outcome = Literal["passed", "failed", "skipped"]
+CheckOutcome = Literal["passed", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    outcome: Outcome
+    outcome: CheckOutcome
     text: str
     ran_on: str | None = None
     details: dict[str, Any] = field(default_factory=dict)  # for whoever reads the bug report
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     case: Case
     device: Device
-    run: Run | None  # None where it did not come to an end
+    run: CaseRun | None  # None where it did not come to an end
     failure: str | None
 
 
@@ -33,12 +33,12 @@ class Evidence:
     loadables: dict[str, Case] = field(default_factory=dict)
     unbuilt: dict[str, str] = field(default_factory=dict)  # why, by the case's name
     descriptors: dict[str, dict[str, list[dict[str, Any]]]] = field(default_factory=dict)  # by the case's name
-    trials: list[Trial] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
     measurements: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
-    def dla_trials(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.device.kind == "dla"]
+    def dla_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.device.kind == "dla"]
 
     def passed_on(self, device: Device) -> list[Case]:
-        return [trial.case for trial in self.trials if trial.device == device and trial.failure is None]
+        return [attempt.case for attempt in self.attempts if attempt.device == device and attempt.failure is None]

@@ -31,7 +31,7 @@ def make_report(examination: Examination, evidence: Evidence) -> dict[str, Any]:
     outcomes = Counter(check.outcome for check in evidence.checks)
     verdicts = Counter(assumption.verdict for assumption in assumptions)
     passed = not outcomes["failed"] and not examination.failures
-    stand_in = any(machine.hardware(trial.device.kind).stand_in for trial in evidence.trials)
+    stand_in = any(machine.hardware(attempt.device.kind).stand_in for attempt in evidence.attempts)
     summary = (
         f"The self-test {'passed' if passed else 'failed'}. "
         f"Checks: {outcomes['passed']} passed, {outcomes['failed']} failed, {outcomes['skipped']} skipped. "
@@ -51,7 +51,7 @@ def make_report(examination: Examination, evidence: Evidence) -> dict[str, Any]:
         "checks": [asdict(check) for check in evidence.checks],
         "assumptions": [asdict(assumption) for assumption in assumptions],
         "measurements": evidence.measurements,
-        "dla_driver": next((trial.run.driver for trial in evidence.dla_trials if trial.run), None),
+        "dla_driver": next((attempt.run.driver for attempt in evidence.dla_attempts if attempt.run), None),
         "loadables": {
             name: {
                 "plan": case.artifact.plan.model_dump(mode="json", include={"inputs", "outputs", "moved"}),

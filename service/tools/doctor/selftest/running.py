@@ -24,10 +24,10 @@ FEW_TASKS = 6  # each of three inputs on each of two slots
 
 
 @dataclass
-class Run:
+class CaseRun:
     tasks: int = 0
     error: float = 0.0  # the largest distance from the CPU's result
-    mistake: str | None = None
+    failure: str | None = None
     wrong_outputs: dict[str, str] = field(default_factory=dict)  # in base64, as the device left them
     began: float = 0.0  # on the clock that all processes share
     ended: float = 0.0
@@ -35,12 +35,12 @@ class Run:
     driver: dict[str, Any] = field(default_factory=dict)
 
 
-def run_case(case: Case, device: Device, tasks: int = FEW_TASKS) -> Run:
+def run_case(case: Case, device: Device, tasks: int = FEW_TASKS) -> CaseRun:
     with open_engine(case.artifact, device, slots=QUEUED) as engine:
         return _Exercise(case, engine).run(lambda done: done < tasks)
 
 
-def run_case_on_cue(case: Case, device: Device, seconds: float) -> Generator[None, None, Run]:
+def run_case_on_cue(case: Case, device: Device, seconds: float) -> Generator[None, None, CaseRun]:
     with open_engine(case.artifact, device, slots=QUEUED) as engine:
         exercise = _Exercise(case, engine)
         yield
@@ -69,13 +69,13 @@ class _Exercise:
         from engines.tasks.processor import Processor  # here, so that the doctor itself survives a broken OpenCV
 
         self._case, self._engine = case, engine
-        self._pipeline = Processor(case.artifact)
-        self._prepared = [self._pipeline.prepare(payload) for payload in case.payloads]
+        self._processor = Processor(case.artifact)
+        self._prepared = [self._processor.prepare(payload) for payload in case.payloads]
 
-    def run(self, wants_more: Callable[[int], bool]) -> Run:
-        engine, processor, options = self._engine, self._pipeline, Options()
-        run = Run(began=time.monotonic())
-        while run.mistake is None and wants_more(run.tasks):
+    def run(self, wants_more: Callable[[int], bool]) -> CaseRun:
+        engine, processor, options = self._engine, self._processor, Options()
+        run = CaseRun(began=time.monotonic())
+        while run.failure is None and wants_more(run.tasks):
             jobs = [(slot, (run.tasks + place) % len(self._prepared)) for place, slot in enumerate(engine.slots)]
             for slot, turn in jobs:
                 processor.load(self._prepared[turn], slot, options)
@@ -86,14 +86,14 @@ class _Exercise:
                 engine.wait(slot)
                 results.append(processor.finish(self._prepared[turn], slot, options))
             for (slot, turn), result in zip(jobs, results, strict=True):
-                if run.mistake is None:
+                if run.failure is None:
                     self._judge(run, slot, turn, result)
         run.ended, run.cuda = time.monotonic(), cuda_state()
         if isinstance(engine, DlaEngine):
             run.driver = {"device_version": engine.device_version, "task_timeout_set": engine.task_timeout_set}
         return run
 
-    def _judge(self, run: Run, slot: Slot, turn: int, result: Result) -> None:
+    def _judge(self, run: CaseRun, slot: Slot, turn: int, result: Result) -> None:
         case = self._case
         error = distance(result, case.expected[turn])
         run.tasks, run.error = run.tasks + 1, max(run.error, error)
@@ -101,11 +101,11 @@ class _Exercise:
             return
         outputs = {name: buffer.memory.tobytes() for name, buffer in slot.outputs.items()}
         if slot.shortlist is None and not any(map(any, outputs.values())):
-            run.mistake = f"Task {run.tasks} reported success and wrote nothing: its output is stale."
+            run.failure = f"Task {run.tasks} reported success and wrote nothing: its output is stale."
         elif any(distance(result, other) <= case.tolerance for other in case.expected):
-            run.mistake = f"Task {run.tasks} gave the result of another input: its output is stale."
+            run.failure = f"Task {run.tasks} gave the result of another input: its output is stale."
         else:
-            run.mistake = (
+            run.failure = (
                 f"Task {run.tasks} is off by {error:.3f}, where {case.tolerance} is allowed. "
                 "An error near 1 points to the layout, and a small one to the precision."
             )

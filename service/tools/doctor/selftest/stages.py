@@ -15,9 +15,9 @@ from service.telemetry.counters_file import counters_path
 from service.tools.doctor.examination import Examination
 from service.tools.doctor.selftest.building import build_convolution, build_detector, detector_name
 from service.tools.doctor.selftest.cases import CONVOLUTIONS, Case
-from service.tools.doctor.selftest.evidence import Check, Evidence, Outcome, Trial
+from service.tools.doctor.selftest.evidence import Attempt, Check, CheckOutcome, Evidence
 from service.tools.doctor.selftest.measuring import measure_counter, measure_memory, measure_waking
-from service.tools.doctor.selftest.running import FEW_TASKS, Run, raw_descriptors, run_case, run_case_on_cue
+from service.tools.doctor.selftest.running import FEW_TASKS, CaseRun, raw_descriptors, run_case, run_case_on_cue
 
 BUILD_PATIENCE_S = 1800.0
 REPORT_NOW = "Attach the self-test's file to a bug report."  # in place of the advice to run what is running
@@ -62,7 +62,7 @@ class _Stages:
         self._measure()
         return self._evidence
 
-    def _note(self, name: str, outcome: Outcome, text: str, *devices: Device, **details: Any) -> None:
+    def _note(self, name: str, outcome: CheckOutcome, text: str, *devices: Device, **details: Any) -> None:
         hardware = dict.fromkeys(self._machine.hardware(device.kind, device.index).name for device in devices)
         ran_on = " and ".join(hardware) or None
         text = text.replace(REPORT, REPORT_NOW)
@@ -79,10 +79,10 @@ class _Stages:
             self._note("gpu", "failed", "No GPU can be used. The findings say why.")
 
     def _build_loadables(self, builder: Child) -> None:
-        recipes: list[tuple[Any, ...]] = [(each.precision, each.name, build_convolution, each) for each in CONVOLUTIONS]
-        recipes += [(each, detector_name(each), build_detector, "dla", each) for each in ("fp16", "int8")]
+        builds: list[tuple[Any, ...]] = [(each.precision, each.name, build_convolution, each) for each in CONVOLUTIONS]
+        builds += [(each, detector_name(each), build_detector, "dla", each) for each in ("fp16", "int8")]
         facts = self._machine.probes.tensorrt.facts
-        for precision, name, *call in recipes:
+        for precision, name, *call in builds:
             if precision == "int8" and not takes_int8_scales(facts["version"]):
                 self._note(f"build dla {name}", "skipped", f"TensorRT {facts['version']} takes no INT8 scales.")
             elif case := self._build(builder, Device("dla"), name, *call):
@@ -125,12 +125,12 @@ class _Stages:
         try:
             run = self._children[device].call(run_case, case, device, tasks)
         except CallFailed as failure:
-            self._evidence.trials.append(Trial(case, device, None, str(failure)))
+            self._evidence.attempts.append(Attempt(case, device, None, str(failure)))
             self._note(name, "failed", str(failure), device, output=failure.output)
             return
-        self._evidence.trials.append(Trial(case, device, run, run.mistake))
-        text = run.mistake or f"{run.tasks} tasks within {run.error:.4f} of the CPU ({case.tolerance} allowed)."
-        self._note(name, "failed" if run.mistake else "passed", text, device, wrong_outputs=run.wrong_outputs)
+        self._evidence.attempts.append(Attempt(case, device, run, run.failure))
+        text = run.failure or f"{run.tasks} tasks within {run.error:.4f} of the CPU ({case.tolerance} allowed)."
+        self._note(name, "failed" if run.failure else "passed", text, device, wrong_outputs=run.wrong_outputs)
 
     def _detectors(self) -> dict[Device, Case]:
         """For each device, the last detector that it got right."""
@@ -151,17 +151,17 @@ class _Stages:
                 child.stop()
             self._note(name, "failed", str(failure), output=failure.output)
             return
-        self._evidence.trials += [Trial(cases[device], device, run, run.mistake) for device, run in runs.items()]
+        self._evidence.attempts += [Attempt(cases[device], device, run, run.failure) for device, run in runs.items()]
         overlap_s = min(run.ended for run in runs.values()) - max(run.began for run in runs.values())
-        if mistakes := [f"{device}: {run.mistake}" for device, run in runs.items() if run.mistake]:
-            self._note(name, "failed", " ".join(mistakes), *runs)
+        if failures := [f"{device}: {run.failure}" for device, run in runs.items() if run.failure]:
+            self._note(name, "failed", " ".join(failures), *runs)
         elif overlap_s <= 0:
             self._note(name, "failed", "The runs did not overlap. Try again while the machine is less busy.")
         else:
             counts = ", ".join(f"{run.tasks} on {device}" for device, run in runs.items())
             self._note(name, "passed", f"All tasks were right over {overlap_s:.1f} s together: {counts}.", *runs)
 
-    def _resume(self, devices: list[Device]) -> dict[Device, Run]:
+    def _resume(self, devices: list[Device]) -> dict[Device, CaseRun]:
         with ThreadPoolExecutor(len(devices)) as pool:
             futures = {device: pool.submit(self._children[device].resume) for device in devices}
         return {device: future.result() for device, future in futures.items()}
@@ -169,8 +169,8 @@ class _Stages:
     def _check_contexts(self) -> None:
         for core in self._cores:
             name = f"{core} has no CUDA context"
-            trials = [trial for trial in self._evidence.trials if trial.device == core]
-            states = [trial.run.cuda for trial in trials if trial.run and trial.run.cuda]
+            attempts = [attempt for attempt in self._evidence.attempts if attempt.device == core]
+            states = [attempt.run.cuda for attempt in attempts if attempt.run and attempt.run.cuda]
             if not states:
                 self._note(name, "skipped", "No run on this core came to an end.")
             elif doubts := [state for state in states if state.has_context is not False]:

@@ -114,7 +114,7 @@ def test_a_streams_own_settings_beat_the_options():
 def test_a_load_that_ends_at_once_does_not_blame_the_generator(server):
     sparse = Load(model="a", rate=1e-9, arrivals="poisson")
     run = run_load(server.url, [sparse], [b""], 1000)
-    assert not run.exchanges and run.cpu_share < 0.01
+    assert not run.requests and run.cpu_share < 0.01
 
 
 def test_a_folder_as_people_keep_it(tmp_path):
@@ -141,23 +141,23 @@ def test_each_reply_belongs_to_its_request(server, monkeypatch):
     images = [b"small", b"x" * 3_000_000, b""]
     loads = [Load(model="a/b é", rate=60, deadline_ms=50.5, priority=1), Load(model="full", rate=40)]
     run = run_load(server.url, loads, images, 0.2)
-    answered = [(each.status, each.body) for each in run.exchanges if each.load == 0]
+    answered = [(each.status, each.body) for each in run.requests if each.load == 0]
     assert answered == [(200, image) for image in images] * 4
-    assert [each.status for each in run.exchanges if each.load == 1] == [429] * 8
-    assert all(0 <= each.lag <= each.latency for each in run.exchanges)
+    assert [each.status for each in run.requests if each.load == 1] == [429] * 8
+    assert all(0 <= each.lag <= each.latency for each in run.requests)
     assert set(server.paths) == {"/v1/models/a%2Fb%20%C3%A9/infer?deadline_ms=50.5&priority=1", "/v1/models/full/infer"}
 
 
 def test_the_loop_is_open(server):
     server.gate = threading.Barrier(10)  # nothing is answered until all ten have arrived
-    exchanges = run_load(server.url, [Load(model="gate", rate=100)], [b"x"], 0.1, timeout_s=60).exchanges
-    assert [each.status for each in exchanges] == [200] * 10
-    assert exchanges[0].latency >= 0.09
+    requests = run_load(server.url, [Load(model="gate", rate=100)], [b"x"], 0.1, timeout_s=60).requests
+    assert [each.status for each in requests] == [200] * 10
+    assert requests[0].latency >= 0.09
 
 
 def test_a_stalled_generator_counts_in_the_latency_and_says_so(server):
     run = run_load(server.url, [Load(model="echo", rate=50)], [b"x"], 0.5, progress=lambda *_: time.sleep(0.15))
-    assert max(each.latency for each in run.exchanges) >= 0.1
+    assert max(each.latency for each in run.requests) >= 0.1
     assert "left" in summarise(run).generator.limits[0]
 
 
@@ -173,8 +173,8 @@ def test_a_server_that_hangs_or_crashes_does_not_hang_the_run(server):
 
 def test_the_summary_counts_each_request_once():
     outcomes = [(200, 0.01), (200, 0.05), (200, 0.2), (429, 0.001), (504, 0.05), (500, 1), (NO_REPLY, 9), (UNSENT, 0)]
-    exchanges = [SentRequest(0, 0, 0.0, 0.0, latency, status, b'{"code": "x"}') for status, latency in outcomes]
-    load = summarise(LoadRun([Load(model="m")], exchanges, 2.0, 0.1), {"m": {"deadline_ms": 50}}).loads[0]
+    requests = [SentRequest(0, 0, 0.0, 0.0, latency, status, b'{"code": "x"}') for status, latency in outcomes]
+    load = summarise(LoadRun([Load(model="m")], requests, 2.0, 0.1), {"m": {"deadline_ms": 50}}).loads[0]
     assert (load.on_time, load.late, load.refused, load.dropped, load.failed, load.unsent) == (2, 1, 1, 1, 2, 1)
     assert (load.goodput_per_s, load.latency_ms.p50, load.latency_ms.p99, load.refusals) == (1, 50, 200, {"x": 1})
 

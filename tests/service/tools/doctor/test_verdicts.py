@@ -22,14 +22,14 @@ from service.tools.doctor.selftest import measuring
 from service.tools.doctor.selftest.assumptions import judge_assumptions
 from service.tools.doctor.selftest.cases import VALUE_TOLERANCE, WITH_CONSTANTS, WITH_SILU, Case, distance
 from service.tools.doctor.selftest.context import CudaState
-from service.tools.doctor.selftest.evidence import Check, Evidence, Trial
+from service.tools.doctor.selftest.evidence import Attempt, Check, Evidence
 from service.tools.doctor.selftest.graphs import SILU_INPUT, SILU_RANGE, convolution_graph
 from service.tools.doctor.selftest.report import check_destination, make_report, save_report
-from service.tools.doctor.selftest.running import Run
+from service.tools.doctor.selftest.running import CaseRun
 from tests.service.tools.doctor.machines import WORKING, write_board
 
 NAME = "fp16 dla_hwc4 1x3x7x21 to chw16"
-RUN = Run(tasks=6, driver={"task_timeout_set": True})
+RUN = CaseRun(tasks=6, driver={"task_timeout_set": True})
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def evidence():
     features = TensorSpec(name="output", shape=(1, 19, 7, 21), dtype="float16", layout="chw16")
     plan = SimpleNamespace(task="raw", inputs=(image,), outputs=(features,), moved=())
     case = Case(NAME, SimpleNamespace(plan=plan), (), ())
-    on_gpu = Trial(case, Device("gpu"), Run(cuda=CudaState(True, "there is one")), None)
+    on_gpu = Attempt(case, Device("gpu"), CaseRun(cuda=CudaState(True, "there is one")), None)
     return Evidence(
         checks=[Check("dla:0 fences in a loop", "passed", "All right.")],
         loadables={NAME: case},
@@ -53,7 +53,7 @@ def evidence():
                 "outputs": [{"name": "output'", "data_format": 3, "size": 9408, "strides": (2, 672, 4704)}],
             }
         },
-        trials=[*(Trial(case, Device("dla", core), RUN, None) for core in (0, 1)), on_gpu],
+        attempts=[*(Attempt(case, Device("dla", core), RUN, None) for core in (0, 1)), on_gpu],
         measurements={
             "memory": {"bytes_per_lone_read": 400},
             "counter": {"idle_gbps": 2, "loaded_gbps": 32, "copied_gbps": 25, "source": "sysfs", "reason": None},
@@ -74,7 +74,7 @@ def test_a_board_confirms_only_what_it_showed(orin, evidence):
 
 def fail(evidence, failure, cores=(0, 1)):
     for core in cores:
-        evidence.trials[core] = replace(evidence.trials[core], run=None, failure=failure)
+        evidence.attempts[core] = replace(evidence.attempts[core], run=None, failure=failure)
 
 
 def output(evidence):
@@ -92,9 +92,9 @@ def output(evidence):
         ("fence reuse", lambda seen: seen.checks.append(Check("dla:1 fences in a loop", "failed", "It hung."))),
         (
             "task timeout",
-            lambda seen: seen.trials.append(replace(seen.trials[0], run=Run(driver={"task_timeout_set": 0}))),
+            lambda seen: seen.attempts.append(replace(seen.attempts[0], run=CaseRun(driver={"task_timeout_set": 0}))),
         ),
-        ("context check", lambda seen: setattr(seen.trials[2].run, "cuda", CudaState(False, "not mapped"))),
+        ("context check", lambda seen: setattr(seen.attempts[2].run, "cuda", CudaState(False, "not mapped"))),
         ("tensor names", lambda seen: output(seen).update(name="output")),
         ("chw16 descriptors", lambda seen: output(seen).update(data_format=1)),
         ("chw16 descriptors", lambda seen: output(seen).update(strides=(2, 704, 4704))),

@@ -3,7 +3,7 @@
 import random
 
 from service.telemetry.board import Board
-from service.tools.profiler.executors import LoadedReplica, Run
+from service.tools.profiler.executors import LoadedReplica, RunSpan
 from service.tools.profiler.measurement import Method, measure_profile
 
 ORIN = Board(name="Orin", is_jetson=True, peak_gbps=200.0, power_mode="MAXN")
@@ -25,7 +25,7 @@ class Machine:
 
     def profile(self, board=ORIN, counter=None, progress=lambda *_: None, **method):
         method = Method(**{"seconds": 20, **method})
-        return measure_profile(self.executors, self, board, method, counter=counter, progress=progress, clock=self)
+        return measure_profile(self.executors, self, board, method, counter=counter, progress=progress, timer=self)
 
     def monotonic(self):
         return self.now
@@ -59,7 +59,7 @@ class Machine:
 class Lane:
     def __init__(self, machine, device):
         self.machine, self.device = machine, device
-        self.subjects = [
+        self.replicas = [
             LoadedReplica(label.split("@")[0], device, "modelled", "key", "fp16", 50, run_s, 8e7, prepare_s=0.002)
             for label, (run_s, _) in machine.models.items()
             if label.endswith(f"@{device}")
@@ -73,7 +73,7 @@ class Lane:
 
     def run_until(self, now, run_s):
         while self.free_at < now:
-            self.runs.append(Run(self.free_at, self.free_at + run_s * self.luck))
+            self.runs.append(RunSpan(self.free_at, self.free_at + run_s * self.luck))
             self.free_at += max(run_s * self.luck, self.period_s)
 
     def stop(self):
