@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cv2
 import pytest
 
 from service.config.schema import Config, LimitsConfig, ModelConfig, ServerConfig
@@ -17,7 +18,12 @@ from tests import graphs
 from tests.scenes import PICTURE, distinct_pictures, shapes_table
 from tests.servers import AS_JETSON, ROOT, environment, serving
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "training" / "README.md"]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+    ROOT / "training" / "README.md",
+]
 
 NOT_RUN = {
     r"sudo |journalctl |docker |kubectl |deploy/install\.sh|\. ~/|key=|curl .*\$key": "changes or needs the machine",
@@ -109,6 +115,20 @@ def test_the_python_example_prints_boxes(folder, server):
     example = example.replace("127.0.0.1:8000", server.url.removeprefix("http://"))
     run = subprocess.run([sys.executable, "-c", example], cwd=folder, capture_output=True, text=True, check=True)
     assert len(run.stdout.splitlines()) == 5
+
+
+def test_the_camera_example_prints_the_boxes_of_each_frame(folder, server):
+    (example,) = blocks(ROOT / "docs" / "camera.md", "python")
+    example = example.replace("127.0.0.1:8000", server.url.removeprefix("http://"))
+    example = example.replace("deadline_ms=100", "deadline_ms=60000")  # for a busy machine
+    frame = cv2.imread(str(folder / "photo.jpg"))
+    video = cv2.VideoWriter(str(folder / "video.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 30, frame.shape[1::-1])
+    for _ in range(3):
+        video.write(frame)
+    video.release()
+    command = [sys.executable, "-c", example, "video.avi"]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    assert len(run.stdout.splitlines()) == 3 * 5
 
 
 @named([page for page in PAGES if blocks(page, "toml")])
