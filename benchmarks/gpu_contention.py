@@ -105,11 +105,8 @@ def profile_and_predict(bed: Testbed, seconds: float) -> tuple[Profile, list[Slo
     method = Method(seconds, levels=PROFILED_LEVELS, rates={replica.model: 200 for replica in (bed.frames, bed.flood)})
     profile = measure_profile(executors, generator, bed.board, method, timer=poller)
 
-    priors, runner, trial_s = (
-        SlowdownPriors(profile.estimates()),
-        TrialRunner(executors, generator, poller),
-        seconds / 200,
-    )
+    priors, runner = SlowdownPriors(profile.estimates()), TrialRunner(executors, generator, poller)
+    trial_s = seconds / 200
     predictions = []
     for level in HELD_OUT_LEVELS:
         repeats = [

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.gpu_contention import SCENARIOS, compare_policies, profile_and_predict, verdicts
+from benchmarks.gpu_contention import PACINGS, compare_policies, profile_and_predict, verdicts
 from tests.benchmarks.modelled_gpu import modelled_testbed
 
 
@@ -14,7 +14,7 @@ def test_the_benchmark_on_a_modelled_gpu_tells_met_from_missed():
         round(point.outside_gbps, -2) for point in profile.loads
     }
 
-    comparison = compare_policies(bed, profile, SCENARIOS[0], 0.4)
+    comparison = compare_policies(bed, profile, PACINGS[0], 0.4)
     assert comparison.outcomes["contention"].on_time_share > 0.9 > 0.1 > comparison.outcomes["fifo"].on_time_share
     assert 0 < comparison.outcomes["turns"].flood_per_s <= 1.05 * comparison.turns_bound_per_s
     with_idle_turns = {**comparison.outcomes, "turns": replace(comparison.outcomes["turns"], flood_per_s=1.0)}
