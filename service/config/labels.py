@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import yaml
+
 from engines.core.errors import AbreastError
 from engines.core.plan import Plan
 from engines.core.textfiles import read_text
@@ -14,7 +16,12 @@ _NUMBERED = re.compile(r"""["']?([0-9]{1,9})(?:\.0+)?["']?(?:\s*[:,;=]|\s+-\s|[.
 _QUOTED = re.compile(r"""(["'])((?:(?!\1).|\1\1)*)\1""")
 _ITEM = re.compile(r"""\s*("[^"]*"|'(?:[^']|'')*'|[^,;\t\n]+)""")
 _YAML_NAMES = re.compile(r"^names *:(.*(?:\n(?:[ \t\]}#-].*)?$)*)", re.MULTILINE)
-_YAML_COMMENT = re.compile(r"""(?<!\w)("[^"\n]*"|'[^'\n]*')|(?:^|[ \t])#.*""", re.MULTILINE)
+_NAME_ON_A_LINE = re.compile(
+    r"""^[ \t]*(?:(-|[0-9]+ *:) +(".*?"[,;]? *|'.*?'[,;]? *|[^\s\[{#].*?))?(?:(?:^|[ \t])#.*)?$""", re.MULTILINE
+)
+_NAME_IN_BRACKETS = re.compile(
+    r"""(?<!\S)#.*|[,;\t]|("[^"]*"|'(?:[^']|'')*'|[^][{}\s,;](?:[^][{}\s,;]|[ \n]+(?=[^][{}\s,;#]))*)"""
+)
 _AS_JSON = 'write a JSON list, such as ["cat", "dog"]'
 
 
@@ -81,17 +88,44 @@ def _from_literal(path: Path, text: str) -> tuple[str, ...]:
 
 
 def _from_yaml(path: Path, text: str) -> tuple[str, ...]:
-    """The forms that YOLO's tools write. Any other is refused, since this is no whole YAML reader."""
+    """Only the entry `names`, since the rest often is no valid YAML, as with a Windows path in double quotes."""
     found = _YAML_NAMES.search(text)
-    block = _YAML_COMMENT.sub(lambda match: match[1] or "", found[1]).strip() if found else ""
-    lines = [line.strip() for line in block.split("\n") if line.strip()]
-    if re.fullmatch(r"\[[^][{}]*\]", block):
-        return _items(" ".join(lines)[1:-1])
-    if lines and all(re.match(r"- +[^\s[{]", line) for line in lines):
-        return tuple(_unquoted(line[1:].strip()) for line in lines)
-    if lines and all(re.match(r"[0-9]+ *: +[^\s[{]", line) for line in lines):
-        return _from_lines(path, lines)
+    entry = "\n" * text.count("\n", 0, found.start()) + _with_names_quoted(found[1]) if found else ""
+    try:
+        # Nodes, not values: nothing is converted, no alias is expanded, and a number that is given twice shows.
+        names = yaml.compose(entry, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        fault = "they are nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            fault = f"line {error.problem_mark.line + 1}: {error.problem}"
+        raise AbreastError(
+            f"{path}: the names are not valid YAML ({fault}). Write them as names: [cat, dog]."
+        ) from None
+    if isinstance(names, yaml.SequenceNode) and all(map(_is_text, names.value)):
+        return tuple(_unquoted(name.value.strip()) for name in names.value)
+    if isinstance(names, yaml.MappingNode) and all(
+        _is_text(number) and number.value.isdecimal() and _is_text(name) for number, name in names.value
+    ):
+        return _from_lines(path, [f"{number.value}: {name.value}" for number, name in names.value])
     raise AbreastError(f"{path} holds no list of names, such as names: [cat, dog]. Add one, or give one name a line.")
+
+
+def _with_names_quoted(entry: str) -> str:
+    """People type names such as ?, *, !x and a: b bare, and indent with tabs. YAML would take those for its syntax."""
+
+    def quoted(name: str) -> str:
+        return "'" + name.replace("'", "''") + "'"
+
+    opening = re.sub(r"#.*", "", entry).lstrip()[:1]
+    if opening == "[":
+        return _NAME_IN_BRACKETS.sub(lambda match: f"{quoted(match[1])}," if match[1] else "", entry)
+    if opening == "{":
+        return entry
+    return _NAME_ON_A_LINE.sub(lambda match: f"{match[1]} {quoted(match[2])}" if match[1] else "", entry)
+
+
+def _is_text(node: object) -> bool:
+    return isinstance(node, yaml.ScalarNode) and node.value != ""
 
 
 def _items(line: str) -> tuple[str, ...]:

@@ -75,3 +75,28 @@ def test_names_that_only_look_like_a_form_are_kept(labels, names):
 def test_what_could_be_misread_is_refused(labels, name, text, message):
     with pytest.raises(AbreastError, match=re.escape(message)):
         labels(name, text)
+
+
+@pytest.mark.parametrize("form", ["names: [{}, {}]", "names:\n- {}\n- {}", "names:\n\t0: {}  # one\n\t1: {}"])
+@pytest.mark.parametrize("names", [("no", "on"), ("007", "1.10"), ("null", "~"), ("?", "*"), ("!x", "a: b")])
+def test_yaml_names_stay_as_written(labels, form, names):
+    assert labels("data.yaml", 'path: "C:\\Users"\n' + form.format(*names), 2) == names
+
+
+def test_yaml_names_in_braces(labels):
+    assert labels("data.yaml", "names: {1: no, 0: 'a, b'}", 2) == ("a, b", "no")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("nc: 3\nnames: [cat, dog", "not valid YAML (line 2: "),
+        ("names:\n 0: a\n 1: b\n 1: c\n 2: d", "none has the number 3"),
+        ("names: " + "[" * 100_000, "nested too deeply"),
+        ("names:\n a0: &a0 [x]\n" + "".join(f" a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(99)), "no list"),
+    ],
+    ids=["unclosed", "number twice", "deep", "alias bomb"],
+)
+def test_broken_yaml_is_refused(labels, text, message):
+    with pytest.raises(AbreastError, match=re.escape(message)):
+        labels("data.yaml", text)
