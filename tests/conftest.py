@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from engines.cpu.offline_cores import guard_onnxruntime
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as the command does, before any test imports ONNX Runtime
+guard_onnxruntime()
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -11,7 +14,8 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 @pytest.fixture(scope="session")
 def shared_data():
     if not SHARED_DATA.is_dir():
-        pytest.skip("needs the reference models and images in ../shared/data")
+        reason = "needs the reference models and images in ../shared/data"
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
     return SHARED_DATA
 
 

@@ -1,7 +1,7 @@
 """From a recipe to a stored artifact. This imports TensorRT where a device needs it, so call it in a child."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -9,9 +9,8 @@ from engines.builds.keys import BuildKeys
 from engines.builds.store import MANIFEST_FILE, Store, key_digest
 from engines.core.devices import DeviceKind
 from engines.core.plan import Artifact, BuildConfig, Plan
+from engines.core.progress import Progress
 from engines.tensorrt.library import check_precision
-
-Progress = Callable[[str], None]
 
 
 def build_artifact(

@@ -6,8 +6,8 @@ from pathlib import Path
 from engines.builds.planner import make_plan
 from engines.core.errors import BuildError, GraphRejected, LayersRejected
 from engines.core.plan import BuildConfig, Plan
+from engines.core.progress import Progress
 from engines.dla.builder import build_loadable, first_rejected_node
-from engines.tensorrt.building import Progress
 
 
 def build_or_replan(build_config: BuildConfig, folder: Path, progress: Progress) -> None:

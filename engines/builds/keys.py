@@ -51,7 +51,7 @@ class BuildKeys:
     def of_first_release(self) -> str:
         """What profiles written by release 0.1.0 call this build."""
         settings = self._recipe.model_dump(mode="json", include=_FIRST_SETTINGS)
-        code = _FIRST_CODE[self._kind]
+        code = _FIRST_CODE.get(self._kind)
         return key_digest({**self._sources, "settings": settings, "machine": self._machine, "code": code})
 
 

@@ -10,11 +10,12 @@ import onnx
 
 from engines.core.errors import BuildError, DeviceUnavailable
 from engines.core.plan import DEVICE_GRAPH_FILE, Plan
+from engines.core.progress import Progress
 from engines.dla.engine import LOADABLE_FILE
 from engines.dla.refusals import explain_failure
 from engines.graph.layouts import dla_output
 from engines.graph.network import Network
-from engines.tensorrt.building import ParsedNetwork, Progress, create_config, run_build
+from engines.tensorrt.building import ParsedNetwork, create_config, run_build
 from engines.tensorrt.library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     check_precision,

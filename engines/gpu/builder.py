@@ -7,10 +7,11 @@ import onnx
 
 from engines.core.errors import BuildError
 from engines.core.plan import DEVICE_GRAPH_FILE, Plan
+from engines.core.progress import Progress
 from engines.gpu.manifest import ENGINE_FILE, Binding, Manifest
 from engines.gpu.timing_cache import TimingCache
 from engines.gpu.wrapping import wrap_graph
-from engines.tensorrt.building import ParsedNetwork, Progress, create_config, run_build
+from engines.tensorrt.building import ParsedNetwork, create_config, run_build
 from engines.tensorrt.library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     NUMPY_TYPES,

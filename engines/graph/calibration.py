@@ -17,7 +17,6 @@ from engines.core.plan import ImageInput
 from engines.core.tensors import Array
 from engines.graph.network import Network, Node, Runner
 from engines.graph.sharing import STEPS, Group, activation_after
-from engines.images.folders import image_files as image_files
 
 MOST_IMAGES = 200
 TRIAL_IMAGES = 16

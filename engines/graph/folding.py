@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
+import onnxruntime  # noqa: F401 (a failure to load must not pass for a graph that cannot be run)
 import onnxslim
 from onnx import TensorProto, numpy_helper
 

@@ -8,12 +8,13 @@ from fnmatch import fnmatchcase
 from engines.core.devices import DeviceKind
 from engines.core.errors import ModelError
 from engines.core.plan import BuildConfig
-from engines.graph.calibration import MOST_IMAGES, Objective, calibrate, image_files, spread_over
+from engines.graph.calibration import MOST_IMAGES, Objective, calibrate, spread_over
 from engines.graph.costs import multiply_adds
 from engines.graph.network import RESHAPES, Network, Node
 from engines.graph.rules import FP16_ONLY, PRODUCTS
 from engines.graph.scale_cache import read_scale_cache
 from engines.graph.sharing import STEPS, Group, activation_after, real_tensors, scale_groups, silus
+from engines.images.folders import image_files
 
 SILU_FLOOR = 5.0  # SiLU is still -0.03 at -5, so its input needs this range however small its output is
 _AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean"}

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx
 
 from engines.core.errors import BuildError
 from engines.core.plan import Plan
+from engines.core.progress import Progress
 from engines.tensorrt.library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
     import_tensorrt,
@@ -18,8 +19,6 @@ from engines.tensorrt.library import (
     tensorrt_logger,
     tensorrt_version,
 )
-
-Progress = Callable[[str], None]
 
 PROGRESS_INTERVAL_S = 10.0
 LIBRARY_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")  # they would cost the lane hundreds of megabytes

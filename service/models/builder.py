@@ -7,11 +7,11 @@ from typing import TypeVar
 from engines.core.devices import DeviceKind
 from engines.core.errors import AbreastError, BuildError
 from engines.core.plan import Artifact, BuildConfig
+from engines.core.progress import Progress
 from service.config.home import abreast_home
 from service.processes.calls import CallFailed, Child
 from service.telemetry.board import read_board
 
-Progress = Callable[[str], None]
 Returned = TypeVar("Returned")
 
 

@@ -53,7 +53,7 @@ def test_a_change_of_the_code_rebuilds_only_what_comes_out_differently(tmp_path,
     script = """
 from engines.builds.building import *
 settings = {"path": "classifier.onnx", "precision": "int8", "calibration": "images"}, {"path": "raw.onnx"}
-print([build_artifact(Recipe(**each), "dla", Store(Path("store")), lambda text: None).key for each in settings])
+print([build_artifact(BuildConfig(**each), "dla", Store(Path("store")), lambda text: None).key for each in settings])
 """
 
     def keys():

@@ -70,7 +70,7 @@ def test_an_executor_keeps_its_period_and_names_a_crash(placement):
         executor.start("raw", 3600)
         assert len(executor.stop()) == 1
         executor.start("raw", 0)
-        os.kill(executor._process.pid, signal.SIGKILL)
+        os.kill(executor._child.process.pid, signal.SIGKILL)
         with pytest.raises(AbreastError, match="cpu:0 was ended by signal 9"):
             executor.stop()
 
