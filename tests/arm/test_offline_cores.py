@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from service.defaults.embedded import SHAPES_MODEL
+from service.models.defaults.embedded import SHAPES_MODEL
 from tests import graphs
 from tests.arm.emulation import long_form, patient, run_on_arm
 from tests.scenes import PICTURE

@@ -1,10 +1,7 @@
 """The server on emulated Arm, in the power mode that an AGX Orin ships in."""
 
 import json
-import os
 from pathlib import Path
-
-import pytest
 
 from tests.arm.emulation import LONG, detections, patient, serving_on_arm
 from tests.boxes import match_images
@@ -14,20 +11,10 @@ from tests.servers import run_abreast, serving
 pytestmark = patient
 
 
-@pytest.fixture
-def reference_data(request):
-    try:
-        return request.getfixturevalue("shared_data")
-    except pytest.skip.Exception as absence:
-        if os.environ.get("CI") == "true":
-            pytest.fail(str(absence))
-        raise
-
-
-def test_yolov5n_on_the_dla_matches_the_reference_beside_a_model_on_the_gpu(reference_data, tmp_path, monkeypatch):
-    reference = json.loads((reference_data / "golden" / "yolov5n.json").read_text())
+def test_yolov5n_on_the_dla_matches_the_reference_beside_a_model_on_the_gpu(shared_data, tmp_path, monkeypatch):
+    reference = json.loads((shared_data / "golden" / "yolov5n.json").read_text())
     names = [name for name, boxes in reference.items() if boxes][: 5 if LONG else 1]
-    config = shapes_table("yolo", "dla:0", path=str(reference_data / "models" / "yolov5n.onnx"))
+    config = shapes_table("yolo", "dla:0", path=str(shared_data / "models" / "yolov5n.onnx"))
     config += shapes_table("shapes", "gpu")
     if not LONG:  # planning runs YOLOv5n several times, which takes minutes under emulation
         (tmp_path / "abreast.toml").write_text(config)
@@ -36,7 +23,7 @@ def test_yolov5n_on_the_dla_matches_the_reference_beside_a_model_on_the_gpu(refe
     monkeypatch.setenv("STANDIN_DLA_REPLAY_MS", "4")  # warm-up repeats one input; a new one is still computed
     with serving_on_arm(config, jetson=True) as server:
         assert_shows_the_scene(detections(server, "shapes", PICTURE, "gpu"))
-        images = reference_data / "coco" / "images"
+        images = shared_data / "coco" / "images"
         found = {name: detections(server, "yolo", (images / name).read_bytes(), "dla:0") for name in names}
         assert server.stop() == 0
     agreement = match_images(reference, found, pixels=2, score=0.03)
