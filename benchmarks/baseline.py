@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 MAX_CANDIDATES = 30_000
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 ANCHORS = {  # by stride: width and height, in pixels
     8: np.array([[10, 13], [16, 30], [33, 23]], np.float32),
     16: np.array([[30, 61], [62, 45], [59, 119]], np.float32),
@@ -47,6 +48,28 @@ def preprocess(frame: Array, tensor: Array) -> None:
     for plane, out in zip(cv2.split(boxed)[::-1], tensor[0], strict=True):
         out[...] = plane
         out *= np.float32(1 / 255)
+
+
+def preprocess_for_classifier(frame: Array, tensor: Array, resize: int) -> None:
+    """The ImageNet recipe with Pillow's bicubic filter, for a BGR frame and a square FP32 RGB `tensor`.
+
+    OpenCV has no antialiased bicubic filter. Only the centre is converted and scaled.
+    """
+    from PIL import Image
+
+    crop, spans = tensor.shape[2], []
+    for side in frame.shape[:2]:
+        scaled = resize * side // min(frame.shape[:2])
+        start = round((scaled - crop) / 2)
+        spans.append((start * side / scaled, (start + crop) * side / scaled))
+    (top, bottom), (left, right) = spans
+    reach = int(2 * max((right - left) / crop, 1)) + 2
+    x, y = max(int(left) - reach, 0), max(int(top) - reach, 0)
+    centre = cv2.cvtColor(frame[y : int(bottom) + reach, x : int(right) + reach], cv2.COLOR_BGR2RGBA)
+    source = Image.frombuffer("RGBX", centre.shape[1::-1], centre, "raw", "RGBX", 0, 1)  # with no copy
+    resized = source.resize((crop, crop), Image.Resampling.BICUBIC, (left - x, top - y, right - x, bottom - y))
+    for plane, out, mean, std in zip(cv2.split(np.asarray(resized)), tensor[0], MEAN, STD, strict=False):
+        cv2.addWeighted(plane, 1 / 255 / std, plane, 0, -mean / std, dst=out, dtype=cv2.CV_32F)
 
 
 def cut_at_the_head(model: Path) -> bytes:

@@ -27,10 +27,12 @@ from benchmarks.common import argument_parser, coco_images, reference_boxes
 from engines.builds.planner import make_plan
 from engines.core.engine import Slot
 from engines.core.payloads import EncodedImage, Options, Payload, RawFrame
-from engines.core.plan import DEVICE_GRAPH_FILE, Artifact, BuildConfig
+from engines.core.plan import DEVICE_GRAPH_FILE, Artifact, BuildConfig, ImageInput, TensorSpec
 from engines.core.tensors import Array, TensorBuffer
 from engines.cpu.session import open_session
 from engines.images import kernels
+from engines.images.compiled import choose_writer
+from engines.images.fitting import fit_payload
 from engines.images.header import read_header
 from engines.images.memory import POOLED_FROM_BYTES, BufferPool, keep_large_buffers
 from engines.tasks.processor import Processor
@@ -42,6 +44,15 @@ ORDER = random.Random(1)
 SIZE = 640
 EVALUATION = Options(conf=0.001, iou=0.6, multi_label=True)
 FRAME_SIZES = [(640, 480), (1280, 720), (1920, 1080), (3840, 2160)]
+RESNET = ImageInput(
+    height=224, width=224, fit="crop", resize=235, interpolation="bicubic", mean=baseline.MEAN, std=baseline.STD
+)
+RESNET_INPUTS = {
+    "DLA INT8": {"dtype": "int8", "layout": "dla_hwc4", "scale": 2.64 / 127},
+    "DLA FP16": {"dtype": "float16", "layout": "dla_hwc4"},
+    "GPU bytes": {"dtype": "uint8", "layout": "hwc"},
+    "CPU FP32": {"dtype": "float32"},
+}
 
 
 def cpu_ms(steps: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
@@ -222,6 +233,35 @@ def grow_frames(theirs: Baseline, ours: Abreast, files: list[bytes]) -> None:
         print(f"{size[0]:>5}x{size[1]:<4}" + "".join(f"{value:14.2f}" for value in ms.values()))
 
 
+def compare_classifier(files: list[bytes]) -> bool:
+    specs = {name: TensorSpec(name="image", shape=(1, 3, 224, 224), **kind) for name, kind in RESNET_INPUTS.items()}
+    buffers = {name: replace(TensorBuffer.allocate(spec), uncached="DLA" in name) for name, spec in specs.items()}
+    writers = {name: choose_writer(kernels.library(), RESNET, spec) for name, spec in specs.items()}
+    tensor, worst = np.empty((1, 3, 224, 224), np.float32), 0.0
+
+    def load(name: str, frame: RawFrame) -> None:
+        writers[name].write(fit_payload(frame, RESNET), buffers[name])
+
+    print(f"\nDecoded frame to ResNet-18's input: ms an image over {len(files)} images, and how many times faster")
+    print(f"{'':10}{'baseline':>9}" + "".join(f"{name:>14}" for name in specs))
+    for size in (None, (640, 360), (1920, 1080)):
+        timings = []
+        for data in files:
+            pixels = baseline.decode(data)
+            pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_CUBIC) if size else pixels
+            frame = bgr_frame(pixels)
+            shared = np.frombuffer(frame.data, np.uint8).reshape(pixels.shape)  # so that the caches favour neither
+            steps = {"baseline": partial(baseline.preprocess_for_classifier, shared, tensor, RESNET.resize)}
+            timings.append(cpu_ms(steps | {name: partial(load, name, frame) for name in specs}, 3))
+            worst = max(worst, np.abs(buffers["CPU FP32"].read() - tensor).max())
+        ms = mean_ms(timings)
+        cells = "".join(f"{ms[name]:8.2f}{ms['baseline'] / ms[name]:5.1f}x" for name in specs)
+        print(f"{'x'.join(map(str, size)) if size else 'COCO':10}{ms['baseline']:9.2f}{cells}")
+    right = worst < 1e-5  # one level is 0.017
+    print(f"The FP32 input differs from the baseline's by at most {worst:.1g}: {'right' if right else 'WRONG'}")
+    return right
+
+
 def measure_buffers() -> None:
     """Must come first, since glibc adapts to the buffers that a process has freed."""
     pool = BufferPool()
@@ -279,6 +319,7 @@ def main() -> int:
     right = compare(sides, files, golden)
     right &= grow_confidence(theirs, fp16, list(files.values())[::5])
     grow_frames(theirs, fp16, list(files.values())[::20])
+    right &= compare_classifier(list(files.values())[::2])
     return 0 if right else 1
 
 

@@ -12,35 +12,38 @@ from engines.images.inputs import InputWriter, rounding_gain, value_tables
 
 
 class CompiledWriter:
-    """Does InputWriter's work for dla_hwc4, where a stored value is the pixel times a factor."""
+    """Does InputWriter's work for dla_hwc4, bit for bit: by a factor, which vectorises, or else from its tables."""
 
-    def __init__(self, library: ctypes.CDLL, gain: float) -> None:
+    def __init__(self, library: ctypes.CDLL, gain: float = 0, tables: Array | None = None) -> None:
         self._call = library["write_hwc4"]
-        self._call.argtypes = (c_void_p, *[c_int64] * 5, c_void_p, *[c_int64] * 4, c_float)
+        self._call.argtypes = (c_void_p, *[c_int64] * 5, c_void_p, *[c_int64] * 4, c_float, c_void_p)
         self._call.restype = c_int64
-        self._gain = gain
+        self._gain, self._words = gain, None
+        if tables is not None:
+            shifts = 8 * tables.itemsize * np.arange(3, dtype=np.uint64)[:, None]
+            self._words = (tables.view(f"u{tables.itemsize}").astype(np.uint64) << shifts).ctypes
 
     @classmethod
     def matching(cls, library: ctypes.CDLL, image: ImageInput, spec: TensorSpec) -> "CompiledWriter | None":
-        """None unless it stores the very same bits as InputWriter for every pixel value."""
         if spec.layout != "dla_hwc4" or spec.dtype not in ("float16", "int8") or image.channels != 3:
             return None
         tables = value_tables(image, spec)
         unsaturated = tables[0, : np.count_nonzero(tables[0] < 127) + 1]
         gain = rounding_gain(unsaturated) if spec.dtype == "int8" and len(unsaturated) > 1 else 1 / 255 / image.std[0]
-        if not 0 < gain < 256:
-            return None
-        ramp = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)
-        trial = TensorBuffer.allocate(spec.model_copy(update={"shape": (1, 3, 1, 256)}))
-        writer = cls(library, gain)
-        writer.write(FittedImage(ramp, False, 0, 0, 256, 1), trial)
-        return writer if trial.blocks[0, 0, 0, :, :3].T.tobytes() == tables.tobytes() else None
+        if 0 < gain < 256:
+            ramp = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)
+            trial = TensorBuffer.allocate(spec.model_copy(update={"shape": (1, 3, 1, 256)}))
+            writer = cls(library, gain)
+            writer.write(FittedImage(ramp, False, 0, 0, 256, 1), trial)
+            if trial.blocks[0, 0, 0, :, :3].T.tobytes() == tables.tobytes():
+                return writer
+        return cls(library, tables=tables)
 
     def write(self, fitted: FittedImage, buffer: TensorBuffer) -> None:
         address, _, height, width, lanes, pitch, item = kernel_layout(buffer)
         pixels = _pixels_for(fitted, buffer, lanes == 4)
         source = (pixels.ctypes.data, *pixels.shape[:2], fitted.bgr, fitted.top, fitted.left)
-        checked_count(self._call(*source, address, height, width, pitch, item == 2, self._gain))
+        checked_count(self._call(*source, address, height, width, pitch, item == 2, self._gain, self._words))
 
 
 class CompiledPlaneWriter:

@@ -9,10 +9,12 @@ import numpy as np
 from engines.core.payloads import EncodedImage, RawFrame
 from engines.core.plan import ImageInput
 from engines.core.tensors import Array
+from engines.images import scaling
 from engines.images.decoding import Picture, decode_image
 from engines.images.memory import scratch
 
 CV_INTERPOLATIONS = {"nearest": cv2.INTER_NEAREST_EXACT, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+MAX_NEAREST_SIDE = 32767  # INTER_NEAREST_EXACT counts in 16.16 bits
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,12 @@ def fit_payload(payload: EncodedImage | RawFrame, image: ImageInput, *, reduced_
     planes = stored.reshape(-1, width)
     if fit_scale(image, width, height) >= 1:  # the fitted image may be these very pixels, so they cannot be borrowed
         return _fit(Picture(cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_NV12), width, height, bgr=False), image)
+    step = _whole_step(image, (height, width), width, height)
+    if step > 2 and (sampled := scaling.sample_nv12(planes, step)) is not None:
+        return _fit(Picture(sampled, width, height, bgr=False), image)
     with scratch((height, width, 3)) as rgb:
-        cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_NV12, dst=rgb)
+        rows, columns = _centre_of(image, rgb, width, height)[0] if image.fit == "crop" else np.s_[0:height, 0:width]
+        _convert_nv12(planes, rgb, rows, columns)
         return _fit(Picture(rgb, width, height, bgr=False), image)
 
 
@@ -64,6 +70,14 @@ def boxes_in_source(boxes: Array, fitted: FittedImage, image: ImageInput) -> Arr
     return corners.astype(np.float32)
 
 
+def _convert_nv12(planes: Array, rgb: Array, rows: slice, columns: slice) -> None:
+    """Fills only this part of `rgb`, widened to the squares of four pixels that share a colour."""
+    halved = tuple(slice(span.start // 2, (span.stop + 1) // 2) for span in (rows, columns))
+    part = tuple(slice(2 * span.start, 2 * span.stop) for span in halved)
+    luma, chroma = planes[: len(rgb)], planes[len(rgb) :].reshape(len(rgb) // 2, -1, 2)
+    cv2.cvtColorTwoPlane(luma[part], chroma[halved], cv2.COLOR_YUV2RGB_NV12, dst=rgb[part])
+
+
 def _fit(picture: Picture, image: ImageInput) -> FittedImage:
     pixels = _scale_inside(picture, image) if image.fit == "letterbox" else _crop_centre(picture, image)
     if image.channels == 1:
@@ -72,36 +86,58 @@ def _fit(picture: Picture, image: ImageInput) -> FittedImage:
     return FittedImage(pixels, picture.bgr, top, left, picture.width, picture.height)
 
 
+def _inner_size(image: ImageInput, width: int, height: int) -> tuple[int, int]:
+    scale = fit_scale(image, width, height)
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _whole_step(image: ImageInput, stored: tuple[int, ...], width: int, height: int) -> int:
+    """The whole factor by which a bilinear letterbox shrinks the stored pixels, or 0. 1080p to 640 has 3.
+
+    Of each square of that side, the filter reads only the middle pixel if the factor is odd, or else the middle four.
+    """
+    columns, rows = _inner_size(image, width, height)
+    step = stored[1] // columns
+    is_bilinear_letterbox = (image.fit, image.interpolation) == ("letterbox", "bilinear")
+    return step if is_bilinear_letterbox and stored[:2] == (step * rows, step * columns) else 0
+
+
 def _scale_inside(picture: Picture, image: ImageInput) -> Array:
-    scale = fit_scale(image, picture.width, picture.height)
-    width, height = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
-    if scale == 1:
+    size = _inner_size(image, picture.width, picture.height)
+    if picture.pixels.shape[1::-1] == size:
         return picture.pixels
-    return cv2.resize(picture.pixels, (width, height), interpolation=CV_INTERPOLATIONS[image.interpolation])
+    step = _whole_step(image, picture.pixels.shape, picture.width, picture.height)
+    interpolation = "nearest" if step % 2 and max(picture.pixels.shape) <= MAX_NEAREST_SIDE else image.interpolation
+    return cv2.resize(picture.pixels, size, interpolation=CV_INTERPOLATIONS[interpolation])
 
 
 def _crop_centre(picture: Picture, image: ImageInput) -> Array:
     """With Pillow's antialiasing and torchvision's rounding, which classifiers are trained on."""
-    from PIL import Image
+    window, box = _centre_of(image, picture.pixels, picture.width, picture.height)
+    centre, size = picture.pixels[window], (image.width, image.height)
+    scaled = scaling.antialias(centre, box, size, image.interpolation)
+    return _scale_with_pillow(centre, box, size, image.interpolation) if scaled is None else scaled
 
-    scale = fit_scale(image, picture.width, picture.height)
-    rows, columns = picture.pixels.shape[:2]
-    left, right = _centre_span(picture.width * scale, image.width, columns)
-    top, bottom = _centre_span(picture.height * scale, image.height, rows)
-    # Only the centre and the filter's reach around it are handed over.
+
+def _centre_of(image: ImageInput, pixels: Array, width: int, height: int) -> tuple[tuple[slice, slice], scaling.Box]:
+    """All that a crop reads, which is the centre and the filter's reach around it, and the centre's box in that."""
+    scale = fit_scale(image, width, height)
+    left, right = _centre_span(width * scale, image.width, pixels.shape[1])
+    top, bottom = _centre_span(height * scale, image.height, pixels.shape[0])
     reach = int(2 * max((right - left) / image.width, 1)) + 2
     x, y = max(int(left) - reach, 0), max(int(top) - reach, 0)
-    centre = picture.pixels[y : int(bottom) + reach, x : int(right) + reach]
+    window = slice(y, int(bottom) + reach), slice(x, int(right) + reach)
+    return window, (left - x, top - y, right - x, bottom - y)
+
+
+def _scale_with_pillow(centre: Array, box: scaling.Box, size: tuple[int, int], interpolation: str) -> Array:
+    from PIL import Image
+
     with scratch((*centre.shape[:2], 4)) as padded:
         cv2.cvtColor(centre, cv2.COLOR_RGB2RGBA, dst=padded)
         # Pillow reads four bytes a pixel in place.
         source = Image.frombuffer("RGBX", centre.shape[1::-1], padded, "raw", "RGBX", 0, 1)
-        resized = source.resize(
-            (image.width, image.height),
-            Image.Resampling[image.interpolation.upper()],
-            box=(left - x, top - y, right - x, bottom - y),
-            reducing_gap=3.0,
-        )
+        resized = source.resize(size, Image.Resampling[interpolation.upper()], box, scaling.REDUCING_GAP)
     return cv2.cvtColor(np.asarray(resized), cv2.COLOR_RGBA2RGB)
 
 

@@ -1,5 +1,5 @@
-/* The hot cases of pre- and post-processing. compiled.py checks every size before a call.
- * The NumPy code in inputs.py, head.py, candidates.py, nms.py and results.py defines what comes out. */
+/* The hot cases of pre- and post-processing. compiled.py and scaling.py check every size before a call.
+ * The Python code in fitting.py, inputs.py, head.py, candidates.py, nms.py and results.py defines what comes out. */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -21,6 +21,131 @@ static inline float float_of(uint32_t bits) { float value; memcpy(&value, &bits,
 static inline float lesser(float a, float b) { return a < b ? a : b; }
 static inline float greater(float a, float b) { return a > b ? a : b; }
 static inline float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
+
+/* ---- A picture to a model's size ---- */
+
+enum { STRIP = 16, RUN = 3 * STRIP, WEIGHT_BITS = 22 }; /* Pillow's precision, so that sums round as its do */
+
+static inline uint8_t clamp_byte(int32_t value) { return value < 0 ? 0 : value > 255 ? 255 : value; }
+static inline int64_t fewer(int64_t a, int64_t b) { return a < b ? a : b; }
+
+typedef struct { int32_t first, count, weights[30]; } Taps; /* enough for a bicubic filter that shrinks 7 times */
+
+static double filter_at(double distance, int64_t radius) {
+    const double d = fabs(distance);
+    if (d >= radius) return 0;
+    if (radius == 1) return 1 - d;
+    return d < 1 ? (1.5 * d - 2.5) * d * d + 1 : ((2.5 - 0.5 * d) * d - 4) * d + 2; /* Catmull-Rom */
+}
+
+/* For `count` pixels that cover `from` to `to` of a side. The filter widens as the picture shrinks. */
+static void plan_taps(Taps *taps, int64_t count, float from, float to, int64_t side, int64_t radius) {
+    const double step = (double)(to - from) / count, stretch = step > 1 ? step : 1, narrowing = 1 / stretch;
+    for (int64_t i = 0; i < count; i++, taps++) {
+        const double centre = from + (i + 0.5) * step, start = centre - radius * stretch + 0.5;
+        double weights[sizeof taps->weights / 4], sum = 0;
+        taps->first = start > 0 ? start : 0;
+        taps->count = fewer(centre + radius * stretch + 0.5, side) - taps->first;
+        for (int t = 0; t < taps->count; t++)
+            sum += weights[t] = filter_at((taps->first + t - centre + 0.5) * narrowing, radius);
+        for (int t = 0; t < taps->count; t++)
+            taps->weights[t] = weights[t] / sum * (1 << WEIGHT_BITS) + copysign(0.5, weights[t]);
+    }
+}
+
+/* A weighted sum of runs of bytes that lie `pitch` apart. A run's sums fit in registers. */
+VECTORISED void blend(const uint8_t *restrict in, int64_t pitch, const Taps *taps, uint8_t *restrict out) {
+    typedef int32_t Words8 __attribute__((vector_size(32)));
+    union { int32_t each[RUN]; Words8 eights[RUN / 8]; } sums;
+    for (int i = 0; i < RUN; i++) sums.each[i] = 1 << (WEIGHT_BITS - 1);
+    in += taps->first * pitch;
+    for (int t = 0; t < taps->count; t++, in += pitch)
+#ifdef __x86_64__ /* spelt out, AVX2 widens eight bytes in one step and is twice as fast; NEON would go scalar */
+        for (int i = 0; i < RUN / 8; i++) {
+            const uint8_t *p = in + 8 * i;
+            sums.eights[i] += (Words8){p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]} * taps->weights[t];
+        }
+#else
+        for (int i = 0; i < RUN; i++) sums.each[i] += in[i] * taps->weights[t];
+#endif
+    for (int i = 0; i < RUN; i++) out[i] = clamp_byte(sums.each[i] >> WEIGHT_BITS);
+}
+
+/* 16 x 16 bytes. Interleaving the upper rows with the lower ones four times over transposes them. */
+VECTORISED void transpose(const uint8_t *restrict in, int64_t in_pitch, uint8_t *restrict out, int64_t out_pitch) {
+    Bytes16 rows[5][16];
+    for (int i = 0; i < 16; i++) memcpy(&rows[0][i], in + i * in_pitch, 16);
+#pragma GCC unroll 32
+    for (int n = 0; n < 32; n++) {
+        const Bytes16 a = rows[n / 8][n % 8], b = rows[n / 8][n % 8 + 8];
+#define ZIP(i) a[i], b[i], a[i + 1], b[i + 1], a[i + 2], b[i + 2], a[i + 3], b[i + 3]
+        rows[n / 8 + 1][n % 8 * 2] = (Bytes16){ZIP(0), ZIP(4)};
+        rows[n / 8 + 1][n % 8 * 2 + 1] = (Bytes16){ZIP(8), ZIP(12)};
+    }
+    for (int i = 0; i < 16; i++) memcpy(out + i * out_pitch, &rows[4][i], 16);
+}
+
+/* Scales a box of RGB pixels to height x width, across and then down. `radius` is 1 for bilinear, 2 for bicubic.
+ * A strip of rows is turned on its side, so that the pass across also sums whole vectors. Returns -1 without memory. */
+int64_t antialias(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t pitch, float left, float top,
+                  float right, float bottom, int64_t radius, uint8_t *target, int64_t height, int64_t width) {
+    const int64_t wide = (columns + STRIP - 1) / STRIP * RUN, narrow = (width + STRIP - 1) / STRIP * RUN;
+    Taps *across = malloc((width + height) * sizeof(Taps) + 2 * STRIP * wide + (2 * STRIP + rows) * narrow);
+    if (!across) return -1;
+    Taps *down = across + width;
+    uint8_t *strip = (uint8_t *)(down + height), *turned = strip + STRIP * wide, *blended = turned + STRIP * wide;
+    uint8_t *narrowed = blended + STRIP * narrow;
+    memset(strip, 0, narrowed - strip);
+    plan_taps(across, width, left, right, columns, radius);
+    plan_taps(down, height, top, bottom, rows, radius);
+    for (int64_t y = 0; y < rows; y += STRIP) {
+        for (int64_t i = 0; i < fewer(STRIP, rows - y); i++)
+            memcpy(strip + i * wide, pixels + (y + i) * pitch, 3 * columns);
+        for (int64_t x = 0; x < wide; x += STRIP) transpose(strip + x, wide, turned + x * STRIP, STRIP);
+        for (int64_t x = 0; x < width; x++) blend(turned, RUN, across + x, blended + x * RUN);
+        for (int64_t x = 0; x < narrow; x += STRIP)
+            transpose(blended + x * STRIP, STRIP, narrowed + y * narrow + x, narrow);
+    }
+    for (int64_t y = 0; y < height; y++) {
+        for (int64_t x = 0; x < narrow; x += RUN) blend(narrowed + x, narrow, down + y, blended + x);
+        memcpy(target + y * 3 * width, blended, 3 * width);
+    }
+    free(across);
+    return 0;
+}
+
+/* BT.601 with limited range, in 20 bits. `in` holds Y, U and V in a word each; `out` gets R, G, B. */
+VECTORISED void yuv_to_rgb(const uint32_t *restrict in, uint8_t *restrict out, int64_t count) {
+#define FIXED(factor) (int32_t)(factor * (1 << 20))
+    for (int64_t i = 0; i < count; i++) {
+        const int32_t y = (in[i] & 255) - 16, u = (in[i] >> 8 & 255) - 128, v = (in[i] >> 16) - 128;
+        const int32_t grey = (y > 0 ? y : 0) * FIXED(1.164) + FIXED(0.5);
+        out[3 * i] = clamp_byte((grey + FIXED(1.596) * v) >> 20);
+        out[3 * i + 1] = clamp_byte((grey - FIXED(0.813) * v - FIXED(0.391) * u) >> 20);
+        out[3 * i + 2] = clamp_byte((grey + FIXED(2.018) * u) >> 20);
+    }
+}
+
+/* The RGB of the middle `middle` x `middle` pixels of each `step` x `step` of an NV12 frame. */
+int64_t sample_nv12(const uint8_t *frame, int64_t rows, int64_t columns, int64_t step, int64_t middle,
+                    uint8_t *target) {
+    const int64_t first = (step - middle) / 2, width = columns / step * middle;
+    uint32_t *picked = malloc(4 * width);
+    if (!picked) return -1;
+    for (int64_t row = 0; row < rows / step * middle; row++, target += 3 * width) {
+        const int64_t y = row / middle * step + first + row % middle;
+        const uint8_t *luma = frame + y * columns, *chroma = frame + (rows + y / 2) * columns;
+        for (int64_t part = 0; part < middle; part++)
+            for (int64_t i = part, x = first + part; i < width; i += middle, x += step) {
+                uint16_t uv;
+                memcpy(&uv, chroma + (x & ~1), 2);
+                picked[i] = luma[x] | uv << 8; /* little-endian */
+            }
+        yuv_to_rgb(picked, target, width);
+    }
+    free(picked);
+    return 0;
+}
 
 /* ---- Pixels into a model's input ---- */
 
@@ -51,19 +176,42 @@ VECTORISED void encode_int8(const uint8_t *restrict in, uint8_t *restrict out, i
     }
 }
 
-/* Letterboxes `pixels` times `gain`. The target is never read, and each of its rows is one sequential run of stores.
- * Returns -1 without memory. */
+/* For values that no one gain gives. A table holds a channel's stored values, each shifted to its lane. */
+static void look_up(const uint8_t *restrict in, void *restrict out, int64_t count, int64_t fp16,
+                    const uint64_t (*tables)[256]) {
+    for (int64_t i = 0; i < count; i++, in += 4) {
+        const uint64_t word = tables[0][in[0]] | tables[1][in[1]] | tables[2][in[2]];
+        if (fp16) ((uint64_t *)out)[i] = word;
+        else ((uint32_t *)out)[i] = word;
+    }
+}
+
+/* Letterboxes `pixels` through `tables`, or without them times `gain`. The target is never read, and each of its rows
+ * is one sequential run of stores. Returns -1 without memory. */
 int64_t write_hwc4(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t bgr, int64_t top, int64_t left,
-                   uint8_t *target, int64_t height, int64_t width, int64_t pitch, int64_t fp16, float gain) {
-    uint8_t *border = malloc(8 * width);
+                   uint8_t *target, int64_t height, int64_t width, int64_t pitch, int64_t fp16, float gain,
+                   const uint64_t (*tables)[256]) {
+    const int64_t size = (fp16 ? 8 : 4) * width;
+    uint8_t *border = malloc(2 * size + 4 * width);
     if (!border) return -1;
-    uint8_t *picture = border + 4 * width;
-    for (int64_t i = 0; i < 8 * width; i++) border[i] = i % 4 < 3 ? BORDER_GREY : 0;
-    for (int64_t y = 0; y < height; y++, target += pitch) {
-        int inside = top <= y && y < top + rows;
-        if (inside) spread(pixels + (y - top) * columns * 3, picture + 4 * left, columns, bgr);
-        if (fp16) encode_fp16(inside ? picture : border, (uint16_t *)target, 4 * width, gain);
-        else encode_int8(inside ? picture : border, target, 4 * width, gain);
+    uint8_t *staged = border + size, *picture = staged + size;
+    for (int64_t i = 0; i < 4 * width; i++) picture[i] = i % 4 < 3 ? BORDER_GREY : 0;
+    for (int64_t y = -1; y < height; y++) { /* row -1 is the border, which is encoded once */
+        uint8_t *out = y < 0 ? border : target + y * pitch;
+        if (top <= y && y < top + rows) {
+            spread(pixels + (y - top) * columns * 3, picture + 4 * left, columns, bgr);
+        } else if (y >= 0) {
+            memcpy(out, border, size);
+            continue;
+        }
+        if (tables) {
+            look_up(picture, staged, width, fp16, tables);
+            memcpy(out, staged, size); /* uncached memory wants wide stores */
+        } else if (fp16) {
+            encode_fp16(picture, (uint16_t *)out, 4 * width, gain);
+        } else {
+            encode_int8(picture, out, 4 * width, gain);
+        }
     }
     free(border);
     return 0;
@@ -73,7 +221,7 @@ VECTORISED void encode_fp32(const uint32_t *restrict in, float *restrict out, in
     for (int64_t i = 0; i < count; i++) out[i] = (int32_t)(in[i] >> 8 * channel & 255) * gain; /* little-endian */
 }
 
-/* The same into three FP32 planes with no padding. */
+/* The same into three FP32 planes with no padding, as the pixel times `gain`. */
 int64_t write_planes(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t bgr, int64_t top, int64_t left,
                      float *target, int64_t height, int64_t width, float gain) {
     uint32_t *border = malloc(8 * width);

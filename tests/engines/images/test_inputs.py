@@ -116,6 +116,20 @@ def test_nv12_frames_give_the_colours_of_rgb_frames_and_outlive_the_next_frame(s
 
 
 @pytest.mark.parametrize("fit", ["letterbox", "crop"])
+@pytest.mark.usefixtures("each_path")
+def test_converting_only_a_part_of_an_nv12_frame_changes_nothing(fit):
+    random = np.random.default_rng(0)
+    for width, height in [(2, 2), (2000, 34), (34, 2000), (900, 500), *(2 * random.integers(1, 99, (60, 2))).tolist()]:
+        side = random.integers(1, 33).item()
+        image = ImageInput(height=side, width=side, fit=fit, resize=side + 4, interpolation="bicubic")
+        planes = random.integers(0, 256, (height * 3 // 2, width), dtype=np.uint8)
+        rgb = cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_NV12)
+        ours = fit_payload(RawFrame(memoryview(planes.tobytes()), width, height, "nv12"), image)
+        expected = fit_payload(RawFrame(rgb.tobytes(), width, height, "rgb"), image)
+        np.testing.assert_array_equal(ours.pixels, expected.pixels)
+
+
+@pytest.mark.parametrize("fit", ["letterbox", "crop"])
 def test_reduced_decoding_keeps_the_geometry(fit):
     image = ImageInput(height=64, width=64, fit=fit, resize=70)
     payload = EncodedImage(encode(picture(643, 401), "JPEG", quality=95))

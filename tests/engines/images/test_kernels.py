@@ -1,7 +1,9 @@
 """The compiled kernels against the NumPy code, on seeded random cases."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
+import cv2
 import numpy as np
 import pytest
 
@@ -9,9 +11,9 @@ from engines.core.engine import Shortlist
 from engines.core.payloads import Options, RawFrame
 from engines.core.plan import ImageInput, TensorSpec, YoloHead, YoloLevel
 from engines.core.tensors import TensorBuffer, row_bytes, size_bytes
-from engines.images import kernels
+from engines.images import kernels, scaling
 from engines.images.compiled import CompiledPlaneWriter, CompiledWriter
-from engines.images.fitting import FittedImage
+from engines.images.fitting import FittedImage, fit_payload
 from engines.images.inputs import InputWriter
 from engines.tasks.processor import Processor
 from engines.tasks.yolo.compiled_head import CompiledHead
@@ -46,7 +48,8 @@ def test_inputs_have_the_same_bits_and_padding_is_left_alone(library, seed):
     random = np.random.default_rng(seed)
     for case in range(30):
         height, width = random.integers(1, 70, 2).tolist() if case > 1 else (1, 1)
-        image, spec = input_of(height, width, random.uniform(0.005, 0.03) if case % 2 else None)
+        settings = {"mean": tuple(random.random(3)), "std": tuple(random.uniform(0.2, 1, 3))} if case % 3 == 0 else {}
+        image, spec = input_of(height, width, random.uniform(0.005, 0.03) if case % 2 else None, **settings)
         rows, columns = random.integers(1, (height + 1, width + 1)).tolist() if case % 5 else (1, 1)
         top, left = random.integers(0, (height - rows + 1, width - columns + 1)).tolist()
         pixels = random.integers(0, 256, (rows, columns, 3), dtype=np.uint8)
@@ -77,9 +80,60 @@ def test_fp32_planes_are_the_same_to_the_last_bit_but_one(library):
 
 
 @pytest.mark.parametrize("scale", [None, 1 / 127])
-@pytest.mark.parametrize("settings", [{"mean": (0.5,) * 3}, {"mean": (9,) * 3}, {"std": (1, 1, 2)}, {"channels": 1}])
-def test_inputs_that_one_factor_cannot_give_are_left_to_numpy(library, scale, settings):
-    assert CompiledWriter.matching(library, *input_of(4, 4, scale, **settings)) is None
+def test_grey_inputs_are_left_to_numpy(library, scale):
+    assert CompiledWriter.matching(library, *input_of(4, 4, scale, channels=1)) is None
+
+
+def fit_both_ways(frame, image):
+    with patch.object(kernels, "library", lambda: None):
+        expected = fit_payload(frame, image).pixels
+    return fit_payload(frame, image).pixels, expected
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_crops_have_the_bits_of_pillow(library, interpolation):
+    random = np.random.default_rng(list(interpolation.encode()))
+    cases = [(*size, 32, 32, 37) for size in [(1, 1), (3001, 1), (2, 2999), (37, 37), (221, 221), (222, 223)]]
+    cases += [(5, 5, 1, 1, 1), (9, 300, 1, 90, 1), (640, 360, 224, 224, 256)]
+    cases += random.integers(1, (200, 200, 70, 70, 90), (100, 5)).tolist()
+    cases += [(columns, rows, side, side, side + 9) for columns, rows, side in random.integers(1, 99, (50, 3)).tolist()]
+    for case, (columns, rows, width, height, resize) in enumerate(cases):
+        image = ImageInput(height=height, width=width, fit="crop", resize=resize, interpolation=interpolation)
+        pixels = random.integers(0, 256, (rows, columns, 3), dtype=np.uint8)
+        if case % 2:
+            pixels = pixels // 128 * 255  # the filter overshoots
+        ours, expected = fit_both_ways(RawFrame(memoryview(pixels.tobytes()), columns, rows, "rgb"), image)
+        np.testing.assert_array_equal(ours, expected, str(cases[case]))
+
+
+@pytest.mark.parametrize("step", range(1, 9))
+def test_frames_that_shrink_by_a_whole_factor_equal_a_plain_bilinear_resize(library, step):
+    random = np.random.default_rng(step)
+    sizes = [(1, 1), (2, 2), (700, 2), (11000, 2), (2, 300), *random.integers(1, 50, (12, 2)).tolist()]
+    for width, height in sizes:
+        if step % 2:  # the sides of NV12 are even
+            width, height = width + width % 2, height + height % 2
+        image = ImageInput(height=height + 3, width=width, fit="letterbox")
+        planes = random.integers(0, 256, (step * height * 3 // 2, step * width), dtype=np.uint8)
+        rgb = cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_NV12)
+        for data, pixel_format in ((planes, "nv12"), (rgb, "rgb")):
+            for pixels in fit_both_ways(RawFrame(data.tobytes(), step * width, step * height, pixel_format), image):
+                np.testing.assert_array_equal(pixels, cv2.resize(rgb, (width, height)))
+
+
+def test_pictures_that_do_not_fit_never_reach_c(library):
+    pixels = np.zeros((12, 12, 3), np.uint8)
+    for box in [(-1, 0, 4, 4), (0, 0, 13, 4), (0, 0, 4, 13), (0, 4, 4, 4), (0, 0, np.nan, 4)]:
+        with pytest.raises(ValueError, match="cannot be scaled"):
+            scaling.antialias(pixels, box, (4, 4), "bicubic")
+    assert scaling.antialias(pixels, (0, 0, 12, 12), (3, 3), "bicubic") is not None
+    assert scaling.antialias(pixels, (0, 0, 12, 12), (2, 2), "bicubic") is None
+    for unpacked in (pixels[:, ::-1], pixels[..., :2], pixels.view(np.int8)):
+        assert scaling.antialias(unpacked, (0, 0, 12, 12), (4, 4), "bicubic") is None
+    planes = np.zeros((9, 6), np.uint8)
+    for wrong, step in [(planes[:8], 3), (planes[:, :4], 3), (np.zeros((9, 5), np.uint8), 3), (planes, 0), (planes, 7)]:
+        with pytest.raises(ValueError, match="no NV12 frame"):
+            scaling.sample_nv12(wrong, step)
 
 
 @pytest.mark.parametrize("seed", range(4))
