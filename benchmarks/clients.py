@@ -6,12 +6,13 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import uvloop
 
 from service.common.percentiles import nearest_rank
-from service.tools.bench.connection import Connection, Target
+from service.tools.bench.connection import Connection, OnReply, Target
 
 _PATIENCE_S = 60
 
@@ -60,6 +61,12 @@ class Pool:
         finally:
             timer.cancel()
 
+    def send_if_free(self, message: Message, on_reply: OnReply) -> bool:
+        if not self._idle:
+            return False
+        self._idle.popitem()[0].send(*message, on_reply)
+        return True
+
     def close(self) -> None:
         for connection in list(self._idle):
             connection.abort()
@@ -105,6 +112,32 @@ def open_loop(url: str, messages: Sequence[Message], per_second: float, seconds:
                 await asyncio.sleep(max(early, 0.001))
             tasks.append(asyncio.create_task(ask(len(tasks) % len(messages), due)))
         replies = await asyncio.gather(*tasks)
+        pool.close()
+        return replies
+
+    return uvloop.run(run())
+
+
+def bounded_open_loop(
+    url: str, messages: Sequence[Message], per_second: float, seconds: float, connections: int
+) -> list[Reply]:
+    """Poisson arrivals, timed from when each was due. One that finds no connection free is not sent."""
+
+    async def run() -> list[Reply]:
+        pool, chance, replies, sent = Pool(url), random.Random(), [], 0
+        await pool.open(connections)
+        start = due = time.monotonic()
+
+        def note(index: int, due: float, status: int, body: bytes) -> None:
+            now = time.monotonic()
+            replies.append(Reply(index, status, b"", now - due, now - start))
+
+        while (due := due + chance.expovariate(per_second)) < start + seconds:
+            while (early := due - time.monotonic()) > 0:
+                await asyncio.sleep(max(early, 0.001))
+            sent += pool.send_if_free(messages[index := sent % len(messages)], partial(note, index, due))
+        while len(replies) < sent and time.monotonic() < due + _PATIENCE_S:
+            await asyncio.sleep(0.01)
         pool.close()
         return replies
 

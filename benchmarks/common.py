@@ -7,6 +7,9 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
+import cv2
+import numpy as np
+
 from service.telemetry.board import read_board
 from tests.servers import descendants
 
@@ -27,6 +30,14 @@ def coco_images(data: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted((data / "coco" / "images").glob("*.jpg"))}
 
 
+def nv12_frame(jpeg: bytes, width: int, height: int) -> tuple[str, bytes]:
+    """The query that describes it, and its bytes."""
+    pixels = cv2.resize(cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR), (width, height))
+    planes = cv2.cvtColor(pixels, cv2.COLOR_BGR2YUV_I420).ravel()
+    luma, chroma = planes[: width * height], planes[width * height :].reshape(2, -1)
+    return f"format=nv12&width={width}&height={height}", luma.tobytes() + chroma.T.tobytes()
+
+
 def reference_boxes(data: Path) -> dict[str, list]:
     return json.loads((data / "golden" / "yolov5n.json").read_bytes())
 
@@ -39,13 +50,18 @@ def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {read_board().name}, Python {platform.python_version()}"
 
 
+def own_cpu_seconds(pid: int) -> float:
+    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def cpu_seconds(pid: int) -> float:
     """Of a process and all that live below it."""
-    ticks = 0
+    seconds = 0.0
     for each in (pid, *descendants(pid)):
         with suppress(OSError):
-            ticks += sum(map(int, Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()[11:13]))
-    return ticks / os.sysconf("SC_CLK_TCK")
+            seconds += own_cpu_seconds(each)
+    return seconds
 
 
 def resident_mb(pid: int) -> float:

@@ -1,0 +1,143 @@
+"""The whole server on a GPU: its rate, its CPU time for a request, and its goodput against the offered load.
+
+    python -m benchmarks.gpu_server [--data FOLDER] [--timing-cache FILE]
+
+YOLOv5n in FP16 over HTTP, with raw 640x360 NV12 frames and with COCO JPEGs. The device's limit is that of the same
+engine, with its copies and the next run always queued. The load comes from several processes on the same host. Their
+connections are bounded, as a proxy's are; an arrival that finds none free is not sent, and counts as missed.
+"""
+
+import multiprocessing
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.clients import Message, Reply, bounded_open_loop, closed_loop, percentile_ms
+from benchmarks.common import (
+    argument_parser,
+    coco_images,
+    machine,
+    nv12_frame,
+    own_cpu_seconds,
+    reference_boxes,
+    verdict,
+)
+from benchmarks.replaying import agreement_of, messages_for
+from engines.core.devices import Device
+from engines.core.plan import BuildConfig
+from service.config.schema import ModelConfig
+from service.telemetry.board import read_board
+from service.telemetry.hardware import describe_hardware
+from tests.scenes import shapes_table
+from tests.servers import Server, serving
+
+GENERATORS = 4
+CLIENTS, CONNECTIONS = 32, 480  # of all generators together
+SECONDS = 3
+LOADS = (0.8, 2, 4, 10)  # times the capacity
+DEADLINE_MS = 100
+
+
+def device_limit(build_config: BuildConfig, home: Path, timing_cache: Path | None) -> float:
+    """Builds the engine into the store that the server will use, and returns its runs a second."""
+    from engines.builds.building import build_artifact, timing_cache_path, toolchain
+    from engines.builds.loading import open_engine
+    from engines.builds.store import Store
+
+    store, board = Store(home / "store"), read_board().build_identity()
+    if timing_cache:
+        store.root.mkdir()
+        shutil.copyfile(timing_cache, timing_cache_path(store, {**board, **toolchain("gpu")}))
+    with open_engine(build_artifact(build_config, "gpu", store, lambda _: None, board), Device("gpu"), slots=2) as gpu:
+        for slot in gpu.slots:
+            slot.score_floor = 0.0  # as for a usual frame: the shortlist is enough
+            gpu.run(slot)
+        gpu.submit(gpu.slots[0])
+        runs, began = 0, time.monotonic()
+        while (elapsed := time.monotonic() - began) < 1:
+            gpu.submit(gpu.slots[(runs + 1) % 2])
+            gpu.wait(gpu.slots[runs % 2])
+            runs += 1
+        gpu.wait(gpu.slots[runs % 2])
+    return runs / elapsed
+
+
+def generate(at: float, loop: Callable[..., list[Reply]], *arguments: object) -> tuple[list[Reply], float]:
+    """Also returns the share of a core that this generator took."""
+    time.sleep(max(0.0, at - time.monotonic()))
+    before = time.process_time()
+    return loop(*arguments), (time.process_time() - before) / SECONDS
+
+
+def together(pool: Executor, loop: Callable[..., list[Reply]], *arguments: object) -> tuple[list[Reply], float]:
+    at = time.monotonic() + 0.3
+    parts = [each.result() for each in [pool.submit(generate, at, loop, *arguments) for _ in range(GENERATORS)]]
+    return [reply for replies, _ in parts for reply in replies], max(busy for _, busy in parts)
+
+
+def capacity(server: Server, pool: Executor, messages: list[Message], limit: float, target: float) -> list[Reply]:
+    pids = server.process.pid, server.lanes()["gpu"]["pid"]
+    closed_loop(server.url, messages, 8, 0.5)
+    before = [own_cpu_seconds(pid) for pid in pids]
+    replies, busy = together(pool, closed_loop, server.url, messages, CLIENTS // GENERATORS, SECONDS)
+    served = [reply for reply in replies if reply.status == 200]
+    front, lane = (1000 * (own_cpu_seconds(pid) - was) / len(served) for pid, was in zip(pids, before, strict=True))
+    share = len(served) / SECONDS / limit
+    print(
+        f"  {CLIENTS} clients: {len(served) / SECONDS:.0f} a second, {share:.0%} of the limit. Target {target:.0%} "
+        f"{verdict(share >= target)}. CPU a request: front {front:.2f} ms, lane {lane:.2f} ms. "
+        f"p50 {percentile_ms(served, 50):.1f} ms. The busiest generator took {busy:.0%} of a core"
+    )
+    return served
+
+
+def overload(server: Server, pool: Executor, messages: list[Message], per_second: float) -> None:
+    for load in LOADS:
+        arguments = server.url, messages, load * per_second / GENERATORS, SECONDS, CONNECTIONS // GENERATORS
+        replies, busy = together(pool, bounded_open_loop, *arguments)
+        on_time = [each for each in replies if each.status == 200 and each.latency_s <= DEADLINE_MS / 1000]
+        goodput = sum(each.at <= SECONDS for each in on_time) / SECONDS
+        target = f" Target 85% {verdict(goodput >= 0.85 * per_second)}." if load == LOADS[-1] else ""
+        refusals_ms = [1000 * each.latency_s for each in replies if each.status == 429] or [0]
+        print(
+            f"  {load:>4}x: {len(replies) / SECONDS:5.0f} sent and {goodput:5.0f} on time a second, "
+            f"{goodput / per_second:.0%} of capacity.{target} {dict(Counter(each.status for each in replies))}; "
+            f"the median refusal took {statistics.median(refusals_ms):.0f} ms; generator {busy:.0%}",
+            flush=True,
+        )
+
+
+def main() -> int:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--timing-cache", type=Path, help="TensorRT's timings; without them the build takes minutes")
+    arguments = parser.parse_args()
+    files, golden = coco_images(arguments.data), reference_boxes(arguments.data)
+    jpegs, model = list(files.values()), arguments.data / "models" / "yolov5n.onnx"
+    queries, frames = zip(*(nv12_frame(jpeg, 640, 360) for jpeg in jpegs[:16]), strict=True)
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as home, ProcessPoolExecutor(GENERATORS, spawn) as pool:
+        list(pool.map(time.sleep, [0.1] * GENERATORS))  # starts them
+        with ProcessPoolExecutor(1, spawn) as builder:
+            build_config = ModelConfig(path=model).build_config()
+            limit = builder.submit(device_limit, build_config, Path(home), arguments.timing_cache).result()
+        hardware = describe_hardware(Device("gpu"), read_board()).name
+        print(f"{hardware}, with {machine()}. The device's limit is {limit:.0f} runs a second.", flush=True)
+        with serving(config=shapes_table("yolo", "gpu", path=str(model)), env={"ABREAST_HOME": home}) as server:
+            for name, bodies, query, target in (("Frames", frames, queries[0], 0.7), ("JPEGs", jpegs, "", 0.5)):
+                print(name)
+                served = capacity(server, pool, messages_for(bodies, query=f"?{query}"), limit, target)
+                hurried = messages_for(bodies, query=f"?deadline_ms={DEADLINE_MS}&{query}")
+                overload(server, pool, hurried, len(served) / SECONDS)
+    agreement = agreement_of(served, [golden[name] for name in files], pixels=2, score=0.03)
+    print(f"The JPEGs' boxes against the reference: {agreement}")
+    return 0 if agreement.found >= 0.97 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
