@@ -7,6 +7,7 @@ engine, with its copies and the next run always queued. The load comes from seve
 connections are bounded, as a proxy's are; an arrival that finds none free is not sent, and counts as missed.
 """
 
+import json
 import multiprocessing
 import shutil
 import statistics
@@ -93,6 +94,10 @@ def capacity(server: Server, pool: Executor, messages: list[Message], limit: flo
         f"  {CLIENTS} clients: {len(served) / SECONDS:.0f} a second, {share:.0%} of the limit. Target {target:.0%} "
         f"{verdict(share >= target)}. CPU a request: front {front:.2f} ms, lane {lane:.2f} ms. "
         f"p50 {percentile_ms(served, 50):.1f} ms. The busiest generator took {busy:.0%} of a core"
+    )
+    timings = [json.loads(reply.body)["timing_ms"] for reply in served]
+    print(
+        "  Median ms:", ", ".join(f"{key} {statistics.median(each[key] for each in timings):.2f}" for key in timings[0])
     )
     return served
 

@@ -22,7 +22,7 @@ def abreast(*arguments, jetson=False):
 
 def environment(extra=None):
     extra = {name: str(value) for name, value in (extra or {}).items()}
-    paths = os.pathsep.join(filter(None, [str(ROOT), extra.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(ROOT), extra.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]))
     return {"ABREAST_OFFLINE": "1", **os.environ, **extra, "PYTHONPATH": paths}
 
 

@@ -33,7 +33,7 @@ class Store:
     ) -> Path:
         """The entry's folder. Where it is missing or damaged, `make` fills a new one, in one process only."""
         folder = self.root / kind / key_digest(key)
-        if _is_whole(folder, kind):  # before any write, so that a warm store may be read-only
+        if is_whole(folder, kind):  # before any write, so that a warm store may be read-only
             return folder
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_suffix(".lock"))
@@ -43,7 +43,7 @@ class Store:
             progress("waiting for another process that is building the same")
             lock.acquire()
         try:
-            if not _is_whole(folder, kind):
+            if not is_whole(folder, kind):
                 if folder.exists():
                     progress("the stored build is damaged or outdated, so it is built again")
                 _fill(folder, kind, key, make)
@@ -67,7 +67,7 @@ def _fill(folder: Path, kind: str, key: Mapping[str, object], make: Callable[[Pa
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _is_whole(folder: Path, kind: str) -> bool:
+def is_whole(folder: Path, kind: str) -> bool:
     try:
         manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
         return bool(

@@ -5,17 +5,18 @@ from typing import Literal
 
 from engines.core.tensors import Array
 
+Bytes = bytes | memoryview
 PixelFormat = Literal["rgb", "bgr", "nv12"]
 
 
 @dataclass(frozen=True)
 class EncodedImage:
-    data: bytes
+    data: Bytes
 
 
 @dataclass(frozen=True)
 class RawFrame:
-    data: bytes
+    data: Bytes
     width: int
     height: int
     pixel_format: PixelFormat
@@ -37,6 +38,7 @@ class Options:
     top_k: int = 5
     multi_label: bool = False  # every class above `conf` for a box, as mAP is scored, and not only the best
     max_candidates: int = 30_000  # the best of them enter NMS
+    class_conf: float = 0.0  # a classifier's `conf`: unless asked, it gives its best classes however weak
 
 
 @dataclass(frozen=True)

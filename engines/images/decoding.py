@@ -10,8 +10,17 @@ import cv2
 import numpy as np
 
 from engines.core.errors import InputError
+from engines.core.payloads import Bytes
 from engines.core.tensors import Array
-from engines.images.header import JPEG_MARKER, ImageHeader, JpegHeader, damaged, exif_orientation, read_header
+from engines.images.header import (
+    JPEG_MARKER,
+    ImageHeader,
+    JpegHeader,
+    damaged,
+    decoded_bytes,
+    exif_orientation,
+    read_header,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -56,7 +65,7 @@ class Picture:
     bgr: bool  # as the decoder left them: the order is put right later, on fewer pixels
 
 
-def decode_image(data: bytes, needed_scale: Callable[[int, int], float] | None = None) -> Picture:
+def decode_image(data: Bytes, needed_scale: Callable[[int, int], float] | None = None) -> Picture:
     """`needed_scale` of the upright width and height allows a JPEG to be decoded that much smaller."""
     header = read_header(data)
     if max(header.width, header.height) > MAX_SIDE:
@@ -75,12 +84,16 @@ def decode_image(data: bytes, needed_scale: Callable[[int, int], float] | None =
     return Picture(UPRIGHT[header.orientation](_jpeg_pixels(data, header, flags)), width, height, bgr=True)
 
 
-def _jpeg_pixels(data: bytes, header: JpegHeader, flags: int) -> Array:
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, cv2.error) and error.code == cv2.Error.StsNoMem)
+
+
+def _jpeg_pixels(data: Bytes, header: JpegHeader, flags: int) -> Array:
     """A lone scan is decoded without its end marker.
 
     Given the marker, libjpeg would paint missing rows grey instead of failing, and warn of a webcam's padding.
     """
-    end = data.rfind(JPEG_END, header.scan_start)
+    end = _last_end_marker(data, header.scan_start)
     if end < 0:
         raise damaged("jpeg", "it is truncated")
     if header.single_scan:
@@ -94,11 +107,22 @@ def _jpeg_pixels(data: bytes, header: JpegHeader, flags: int) -> Array:
     else:
         pixels = _imdecode(data, header, end, JPEG_END, flags) if _has_all_scans(data, header) else None
     if pixels is None:
-        raise damaged("jpeg", "it is truncated or corrupt")
+        raise _undecodable(header)
     return pixels
 
 
-def _has_all_scans(data: bytes, header: JpegHeader) -> bool:
+def _last_end_marker(data: Bytes, start: int) -> int:
+    """A view cannot be searched without a copy, and the marker is nearly always at the very end."""
+    return len(data) - 2 if data[start:][-2:] == JPEG_END else bytes(data).rfind(JPEG_END, start)
+
+
+def _undecodable(header: ImageHeader) -> InputError:
+    """Decoders fail in the same way for want of memory, so this raises MemoryError where there is too little."""
+    np.empty(3 * decoded_bytes(header), np.uint8)  # with a progressive JPEG's coefficients. No page is touched
+    return damaged(header.format, "it is truncated or corrupt")
+
+
+def _has_all_scans(data: Bytes, header: JpegHeader) -> bool:
     """Whether the scans, up to the end marker, bring every coefficient of every component to its last bit."""
     complete: set[tuple[int, int]] = set()
     offset = header.segments[-1].start
@@ -117,7 +141,7 @@ def _has_all_scans(data: bytes, header: JpegHeader) -> bool:
     return False
 
 
-def _imdecode(data: bytes, header: JpegHeader, end: int, ending: bytes, flags: int) -> Array | None:
+def _imdecode(data: Bytes, header: JpegHeader, end: int, ending: bytes, flags: int) -> Array | None:
     view = memoryview(data)
     stream = b"".join([*(view[segment] for segment in header.segments), view[header.scan_start : end], ending])
     try:
@@ -126,7 +150,7 @@ def _imdecode(data: bytes, header: JpegHeader, end: int, ending: bytes, flags: i
         return None
 
 
-def _decode_with_pillow(data: bytes, header: ImageHeader) -> Picture:
+def _decode_with_pillow(data: Bytes, header: ImageHeader) -> Picture:
     from PIL import Image  # here, since a lane fed by cameras never needs it
 
     try:
@@ -136,14 +160,14 @@ def _decode_with_pillow(data: bytes, header: ImageHeader) -> Picture:
             image.load()  # this turns a TIFF upright by itself
             pixels = _rgb_pixels(image)
             exif = b"" if header.format == "tiff" else image.info.get("exif", b"")
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except (Image.DecompressionBombError, MemoryError) as error:
+    except Image.DecompressionBombError as error:
         raise InputError(
             f"The image is {header.width}x{header.height}, too large to decode. Send a smaller one.", "image_too_large"
         ) from error
     except Exception as error:  # Pillow's plugins raise many kinds
-        raise damaged(header.format, "it is truncated or corrupt") from error
+        raise _undecodable(header) from error
     pixels = UPRIGHT[exif_orientation(exif if isinstance(exif, bytes) else b"")](pixels)
     return Picture(pixels, pixels.shape[1], pixels.shape[0], bgr=False)
 

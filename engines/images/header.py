@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engines.core.errors import InputError
+from engines.core.payloads import Bytes, RawFrame
 
 ImageFormat = Literal["jpeg", "png", "webp", "bmp", "tiff", "gif"]
 
@@ -67,7 +68,7 @@ class JpegHeader(ImageHeader):
     segments: tuple[slice, ...]  # of the header, without any filler between them
 
 
-def read_header(data: bytes) -> ImageHeader:
+def read_header(data: Bytes) -> ImageHeader:
     """Raises InputError for a file that is empty, of another kind, or damaged within its header."""
     if not data:
         raise InputError(f"The image is empty. {SEND_INSTEAD}", "empty_image")
@@ -86,13 +87,19 @@ def read_header(data: bytes) -> ImageHeader:
     raise InputError(f"{cause} {SEND_INSTEAD}", "unsupported_image")
 
 
+def decoded_bytes(header: ImageHeader | RawFrame) -> int:
+    """The most that its pixels take. Only a JPEG's or a frame's size rules out 16-bit RGBA."""
+    is_shallow = isinstance(header, RawFrame) or header.format == "jpeg"
+    return header.width * header.height * (3 if is_shallow else 8)
+
+
 def damaged(image_format: str, cause: str) -> InputError:
     return InputError(
         f"The {image_format.upper()} image is damaged: {cause}. Send the whole file, or save it again.", "damaged_image"
     )
 
 
-def _read_jpeg(data: bytes) -> JpegHeader:
+def _read_jpeg(data: Bytes) -> JpegHeader:
     frame = orientation = None
     offset, filler_left = 2, MAX_JPEG_FILLER_BYTES
     segments = [slice(0, offset)]
@@ -113,7 +120,7 @@ def _read_jpeg(data: bytes) -> JpegHeader:
                 raise damaged("jpeg", "its header gives two sizes")
             frame = (marker, *struct.unpack_from(">BHHB", data, start + 2))
         elif marker == JPEG_APP1 and orientation is None and data[start + 2 : start + 8] == b"Exif\0\0":
-            orientation = exif_orientation(data[start + 8 : offset])
+            orientation = exif_orientation(bytes(data[start + 8 : offset]))
         elif marker == JPEG_SCAN:
             break
     else:
@@ -139,7 +146,7 @@ def exif_orientation(exif: bytes) -> int:
     return orientation if 1 <= orientation <= 8 else 1
 
 
-def _tiff_tags(data: bytes, wanted: tuple[int, ...]) -> dict[int, int]:
+def _tiff_tags(data: Bytes, wanted: tuple[int, ...]) -> dict[int, int]:
     """Integer tags of the first directory. Of a repeated tag, the largest value."""
     order = "<" if data[:2] == b"II" else ">"
     big = struct.unpack_from(order + "H", data, 2)[0] == 43
@@ -157,7 +164,7 @@ def _tiff_tags(data: bytes, wanted: tuple[int, ...]) -> dict[int, int]:
     return tags
 
 
-def _read_tiff(data: bytes) -> ImageHeader:
+def _read_tiff(data: Bytes) -> ImageHeader:
     tags = _tiff_tags(data, (TIFF_WIDTH, TIFF_HEIGHT, TIFF_TILE_WIDTH, TIFF_TILE_HEIGHT))
     width, height = tags.get(TIFF_WIDTH, 0), tags.get(TIFF_HEIGHT, 0)
     # The decoder allocates a whole tile, however small the image is.
@@ -166,14 +173,14 @@ def _read_tiff(data: bytes) -> ImageHeader:
     return ImageHeader("tiff", width, height)
 
 
-def _read_png(data: bytes) -> ImageHeader:
+def _read_png(data: Bytes) -> ImageHeader:
     chunk, width, height = struct.unpack_from(">4sII", data, 12)
     if chunk != b"IHDR":
         raise damaged("png", "it does not begin with its size")
     return ImageHeader("png", width, height)
 
 
-def _read_webp(data: bytes) -> ImageHeader:
+def _read_webp(data: Bytes) -> ImageHeader:
     chunk = data[12:16]
     if chunk == b"VP8 ":
         width, height = struct.unpack_from("<HH", data, 26)
@@ -187,13 +194,13 @@ def _read_webp(data: bytes) -> ImageHeader:
     return ImageHeader("webp", *(int.from_bytes(side, "little") + 1 for side in sides))
 
 
-def _read_bmp(data: bytes) -> ImageHeader:
+def _read_bmp(data: Bytes) -> ImageHeader:
     (header_bytes,) = struct.unpack_from("<I", data, 14)
     width, height = struct.unpack_from("<HH" if header_bytes == 12 else "<ii", data, 18)
     return ImageHeader("bmp", width, abs(height))  # negative where the top row comes first
 
 
-def _read_gif(data: bytes) -> ImageHeader:
+def _read_gif(data: Bytes) -> ImageHeader:
     width, height, flags = struct.unpack_from("<HHB", data, 6)
     offset = 13 + (6 << (flags & 7) if flags & 0x80 else 0)
     in_extension = False
@@ -212,7 +219,7 @@ def _read_gif(data: bytes) -> ImageHeader:
     raise damaged("gif", "no frame follows its header")
 
 
-READERS: list[tuple[re.Pattern[bytes], ImageFormat, Callable[[bytes], ImageHeader]]] = [
+READERS: list[tuple[re.Pattern[bytes], ImageFormat, Callable[[Bytes], ImageHeader]]] = [
     (re.compile(rb"\xff\xd8"), "jpeg", _read_jpeg),
     (re.compile(rb"\x89PNG"), "png", _read_png),
     (re.compile(rb"RIFF....WEBP", re.DOTALL), "webp", _read_webp),

@@ -92,6 +92,8 @@ class _BestClasses(Postprocessor):
             wanted = np.isin(class_ids, options.classes)
             scores, class_ids = scores[wanted], class_ids[wanted]
         order = best_first(scores, options.top_k)
+        if options.class_conf:
+            order = order[scores[order] >= options.class_conf]
         return Classes(outputs.image.source_width, outputs.image.source_height, scores[order], class_ids[order])
 
 

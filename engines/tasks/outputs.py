@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from engines.core.engine import Slot
-from engines.core.errors import InputError
 from engines.core.payloads import Tensors
 from engines.core.plan import Plan
 from engines.core.tensors import Array
+from engines.cpu.engine import run_failure
 from engines.cpu.session import run_session
 from engines.images.fitting import FittedImage
 from engines.images.inputs import float_input
@@ -48,8 +48,7 @@ class ModelOutputs:
         try:
             return run_session(self.tail, names, feed)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
-            # The tail ran at warm-up, so the values are at fault: an index out of range, for one.
-            raise InputError(f"The model rejects these values ({error}). Check the inputs.", "bad_tensor") from error
+            raise run_failure(error, self.plan) from error
 
     def _tail_input(self, name: str) -> Array:
         if name in self.slot.outputs:

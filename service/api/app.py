@@ -11,10 +11,11 @@ from starlette.types import ASGIApp
 
 from service.api import dashboard, deepstack, infer, kserve, metrics, status
 from service.api.collector import Metrics
+from service.api.connections import PROBES
 from service.api.direct_routes import DirectRoutes
 from service.api.history import History
 from service.api.keys import ApiKey
-from service.api.middleware import PROBES, RequestMiddleware, error_reply
+from service.api.middleware import RequestMiddleware, error_reply
 from service.runtime.errors import RequestError
 from service.runtime.runtime import Runtime
 

@@ -1,18 +1,24 @@
 """A connection's life: its limits, which hold before a request reaches the application, and the ways it ends."""
 
 import asyncio
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from http import HTTPStatus
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from service.api.eager import start_eagerly
 from service.api.replies import dump_json, error_body, error_headers, error_status
 from service.config.schema import LimitsConfig
-from service.runtime.errors import RequestError, stopping
+from service.runtime.errors import RequestError, client_left, stopping
 
+PROBES = ("/v2/health/live", "/v2/health/ready")
+SENDER = "abreast.sender"  # in the scope
+
+_FIRST_READ_BYTES = 4 << 10  # the headers. Only so much of a body is copied on its way to its buffer
+_SCRATCH = memoryview(bytearray(256 << 10))  # for all connections: what is read into it is used at once
 _MOST_HEADER_BYTES = 64 << 10
 _LINGER_S = 1.0  # closing with bytes unread would reset the connection before the client had read its answer
 _LAST_UPLOAD_S = 2.0  # once the server is told to stop
@@ -30,7 +36,84 @@ class _PipelineFlow(FlowControl):
             super().resume_reading()
 
 
+class Sender:
+    """The client of one request: what ASGI's `receive` tells, without its copies and without a task to listen."""
+
+    def __init__(self, cycle: RequestResponseCycle, length: int | None) -> None:
+        self.length = length  # of the body; None where it is chunked
+        self.on_leaving: Callable[[], None] | None = None
+        self.unfilled: memoryview | None = None  # where the next bytes from the socket go
+        self._cycle = cycle
+        self._progress: Callable[[int], None]
+        self._filled: asyncio.Future[None]
+
+    async def read_into(self, buffer: memoryview, progress: Callable[[int], None]) -> None:
+        """Takes a body of known length. `progress` gets the count of bytes so far, and may raise RequestError."""
+        cycle, first = self._cycle, len(self._cycle.body)
+        if cycle.disconnected:
+            raise client_left()
+        if cycle.waiting_for_100_continue and not cycle.transport.is_closing():
+            cycle.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            cycle.waiting_for_100_continue = False
+        progress(first)
+        buffer[:first], cycle.body = cycle.body, bytearray()
+        cycle.flow.resume_reading()
+        if first < len(buffer):
+            self.unfilled, self._progress = buffer[first:], progress
+            self._filled = asyncio.get_running_loop().create_future()
+            try:
+                await self._filled
+            finally:
+                self.unfilled = None  # the buffer may be another request's from here on
+                del self._progress, self._filled
+
+    def advance(self, count: int) -> None:
+        assert self.unfilled is not None and self.length is not None
+        self.unfilled = self.unfilled[count:]
+        try:
+            self._progress(self.length - len(self.unfilled))
+        except RequestError as error:
+            self.interrupt(error)
+        else:
+            if not self.unfilled:
+                self.unfilled = None
+                if not self._filled.done():
+                    self._filled.set_result(None)
+
+    def interrupt(self, error: RequestError) -> None:
+        """Ends a `read_into` that is waiting."""
+        if self.unfilled is not None and not self._filled.done():
+            self.unfilled = None
+            self._filled.set_exception(error)
+
+    def leave(self) -> None:
+        self.interrupt(client_left())
+        if self.on_leaving is not None:
+            self.on_leaving()
+
+
+def _scope(cycle: RequestResponseCycle) -> dict[str, Any]:
+    return cast(dict[str, Any], cycle.scope)
+
+
+class _BufferedReads(asyncio.BufferedProtocol):
+    """The event loop lets a protocol choose where bytes go only if it is no `asyncio.Protocol`, as uvicorn's is."""
+
+    def __init__(self, protocol: "LimitedProtocol") -> None:
+        for name in (
+            "get_buffer",
+            "buffer_updated",
+            "eof_received",
+            "connection_lost",
+            "pause_writing",
+            "resume_writing",
+        ):
+            setattr(self, name, getattr(protocol, name))
+
+
 class LimitedProtocol(HttpToolsProtocol):
+    _over_limit: ClassVar[dict["LimitedProtocol", None]] = {}  # oldest first
+
     def __init__(self, limits: LimitsConfig, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._limits = limits
@@ -38,6 +121,9 @@ class LimitedProtocol(HttpToolsProtocol):
         self._patrol_timer: asyncio.TimerHandle | None = None
         self._turned_away = False
         self._header_bytes: int | None = None  # None outside a request's headers
+        self._sender: Sender | None = None  # of the last request to arrive
+        self._unread = 0  # of its body, where the length is known. The parser would only copy these bytes
+        self._unstarted: tuple[RequestResponseCycle, Any] | None = None
         self._in_body = False
         self._closes_after_body = False
         self._answering: RequestResponseCycle | None = None  # `cycle` is the last to arrive, which may have to wait
@@ -45,28 +131,50 @@ class LimitedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _PipelineFlow(transport, self.pipeline)
+        transport.set_protocol(_BufferedReads(self))
         most = self._limits.max_connections
-        if len(self.connections) > 2 * most:  # not even room to linger
-            transport.abort()
-        elif len(self.connections) > most:
-            message = (
-                f"The server has its limit of {most} connections. Reuse connections, or raise limits.max_connections."
-            )
-            self._turn_away(RequestError("connections", message, retry_after_s=1))
-        else:
+        if len(self.connections) - len(self._over_limit) <= most:
             self._timer = self.loop.call_later(self._limits.body_timeout_s, transport.close)
             self._patrol(None)
+            return
+        # It is heard out, since it may be a probe. Where there is no room even for that, the oldest such one goes.
+        self._over_limit[self] = None
+        self._timer = self.loop.call_later(_LINGER_S, self._turn_away, self._no_room())
+        if len(self._over_limit) > most:
+            oldest = next(iter(self._over_limit))
+            del self._over_limit[oldest]
+            oldest.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         for timer in (self._timer, self._patrol_timer, self.timeout_keep_alive_task):
             if timer is not None:
                 timer.cancel()
+        self._over_limit.pop(self, None)
         self._disconnect_requests()
         super().connection_lost(error)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, _size_hint: int) -> memoryview:
+        if self._sender is not None and self._sender.unfilled is not None:
+            return self._sender.unfilled
+        return _SCRATCH[: self._unread or (None if self._in_body or self._turned_away else _FIRST_READ_BYTES)]
+
+    def buffer_updated(self, count: int) -> None:
         if self._turned_away:
             return
+        if not self._unread:
+            self.data_received(bytes(_SCRATCH[:count]))
+            return
+        assert self._sender is not None
+        self._unread -= count
+        if self._sender.unfilled is not None:
+            self._sender.advance(count)
+        else:
+            super().on_body(_SCRATCH[:count])  # type: ignore[arg-type]
+        if not self._unread:
+            self.parser = httptools.HttpRequestParser(self)  # the old one still waits for the body
+            self.on_message_complete()
+
+    def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         if self._header_bytes is not None:
             self._header_bytes += len(data)
@@ -82,9 +190,24 @@ class LimitedProtocol(HttpToolsProtocol):
             except httptools.HttpParserError:
                 message = "This is not a valid HTTP request. Send HTTP/1.1, without TLS."
                 self._turn_away(RequestError("bad_request", message))
-                return
+                break
         if (self._header_bytes or 0) > _MOST_HEADER_BYTES:
             self._turn_away(RequestError("bad_request", "The request's headers are too long. Send fewer than 64 kB."))
+        self._start_request()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._unstarted = cycle, app
+
+    def _start_request(self) -> None:
+        """Runs it until it first waits, by when it has refused the body or has named the buffer for it."""
+        if self._unstarted is None:
+            return
+        (cycle, app), self._unstarted = self._unstarted, None
+        if (task := start_eagerly(cycle.run_asgi(app))) is not None:
+            task.add_done_callback(self.tasks.discard)
+            self.tasks.add(task)
+            if self._unread and self._sender is not None and self._sender.unfilled is None:
+                self.flow.pause_reading()  # it waits for its turn, or its refusal does
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -98,12 +221,25 @@ class LimitedProtocol(HttpToolsProtocol):
             if self.parser.get_method() == b"CONNECT":  # an upgrade with no header to leave out
                 raise httptools.HttpParserError
             return
+        if self in self._over_limit:
+            if self.url.partition(b"?")[0].decode("latin-1") not in PROBES:
+                self._turn_away(self._no_room())
+                raise httptools.HttpParserError  # stops the parser
         super().on_headers_complete()
+        headers = dict(self.headers)
+        length = None if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
+        self._unread = length or 0
+        self._sender = _scope(self.cycle)[SENDER] = Sender(self.cycle, length)
         self._in_body = True
         # Most clients read nothing until they have sent it all, so closing after an early refusal would lose it.
-        self._closes_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
+        self._closes_after_body, self.cycle.keep_alive = not self.cycle.keep_alive or self in self._over_limit, True
         if not self.pipeline:
             self._answering = self.cycle
+
+    def on_body(self, body: bytes) -> None:
+        if self._unread:
+            self._unread -= len(body)
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self._in_body:  # an offer to upgrade
@@ -115,11 +251,15 @@ class LimitedProtocol(HttpToolsProtocol):
             super().shutdown()
 
     def on_response_complete(self) -> None:
+        if self._answering is not None:  # the two refer to each other, and would else wait for a collection
+            _scope(self._answering).pop(SENDER).on_leaving = None
         if self.pipeline:
             self._answering = self.pipeline[-1][0]
         elif self._in_body and self._closes_after_body and not self.transport.is_closing():
             self.transport.write_eof()
         super().on_response_complete()
+        if self._unstarted is not None:
+            self.loop.call_soon(self._start_request)
 
     def shutdown(self) -> None:
         super().shutdown()
@@ -144,6 +284,11 @@ class LimitedProtocol(HttpToolsProtocol):
         if is_idle and self.timeout_keep_alive_task is None:
             self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
         self._patrol_timer = self.loop.call_later(self._limits.body_timeout_s, self._patrol, progress)
+
+    def _no_room(self) -> RequestError:
+        most = self._limits.max_connections
+        message = f"The server has its limit of {most} connections. Reuse connections, or raise limits.max_connections."
+        return RequestError("connections", message, retry_after_s=1)
 
     def _too_slow(self) -> None:
         if self.pipeline:  # it is we who are not reading
@@ -181,6 +326,7 @@ class LimitedProtocol(HttpToolsProtocol):
         if self._answering is not None and not self._answering.response_complete:
             self._answering.disconnected = True
             self._answering.message_event.set()
+            _scope(self._answering)[SENDER].leave()
 
     def _cancel_timer(self) -> None:
         if self._timer is not None and not self._turned_away:

@@ -1,15 +1,16 @@
 """The DeepStack detection API, which Frigate and other recorders call."""
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
-from engines.core.payloads import Detections, EncodedImage, Options
+from engines.core.payloads import Bytes, Detections, EncodedImage, Options
 from service.api.bodies import read_body
 from service.api.keys import ApiKey, unauthorized
 from service.api.middleware import KEY_STILL_OWED
 from service.api.parameters import Share, checked
 from service.api.replies import documented_errors, json_reply
 from service.api.uploads import Upload, unwrap
+from service.models.registry import ServedModel
 from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 
@@ -20,6 +21,13 @@ _DEFAULT_CONFIDENCE = 0.4  # Frigate reads no further than this
 
 class Form(BaseModel):
     min_confidence: Share = _DEFAULT_CONFIDENCE
+
+    @field_validator("min_confidence", mode="before")
+    @classmethod
+    def _as_text(cls, value: object) -> object:
+        """Windows clients write numbers as their locale does, many with a decimal comma."""
+        text = value[:100].decode(errors="replace") if isinstance(value, bytes) else value
+        return text.replace(",", ".") if isinstance(text, str) else text
 
 
 class Prediction(BaseModel):
@@ -64,18 +72,18 @@ async def detect_with(name: str, request: Request) -> Response:
 
 async def _detect(request: Request, name: str | None) -> Response:
     with InferenceRequest(request.app.state.runtime) as inference:
-        upload = _unwrap_with_key(await read_body(request, inference), request.scope.get(KEY_STILL_OWED))
-        config = inference.runtime.config
-        model = inference.choose_model(inference.runtime.default_detector() if name is None else name)
-        if model.plan.task != "detect":
-            raise RequestError("not_a_detector", f"{model.name} is no detector. Use /v1/models/{model.name}/infer.")
+        config, key = inference.runtime.config, request.scope.get(KEY_STILL_OWED)
+        # Until its key is known, a request has the lowest priority and learns nothing of the models.
+        model = None if key else _choose_detector(inference, name)
+        upload = await _unwrap_with_key(await read_body(request, inference), key)
+        model = model or _choose_detector(inference, name)
         form = checked(Form, {key: value for key, value in upload.fields.items() if value != b""})
         options = Options(
             conf=form.min_confidence,
             max_det=config.deepstack.max_predictions,
             max_candidates=config.limits.max_candidates,
         )
-        record = await inference.run(EncodedImage(upload.require_image()), options, sender_leaves=request.receive)
+        record = await inference.run(EncodedImage(upload.require_image()), options)
         found = record.result
         assert isinstance(found, Detections)
         corners = found.boxes.round().astype(int).tolist()
@@ -86,11 +94,18 @@ async def _detect(request: Request, name: str | None) -> Response:
         return json_reply({"success": True, "predictions": predictions, "model": model.name, "device": record.device})
 
 
-def _unwrap_with_key(body: bytes, key: ApiKey | None) -> Upload:
+def _choose_detector(inference: InferenceRequest, name: str | None) -> ServedModel:
+    model = inference.choose_model(inference.runtime.default_detector() if name is None else name)
+    if model.plan.task != "detect":
+        raise RequestError("not_a_detector", f"{model.name} is no detector. Use /v1/models/{model.name}/infer.")
+    return model
+
+
+async def _unwrap_with_key(body: Bytes, key: ApiKey | None) -> Upload:
     if key is None:
-        return unwrap(body)
+        return await unwrap(body)
     try:
-        upload = unwrap(body)
+        upload = await unwrap(body)
     except RequestError:
         raise unauthorized() from None
     given = upload.fields.get("api_key")

@@ -4,6 +4,7 @@ FastAPI's layers are a quarter of the front's time for a request, and these rout
 own body and query, and return a finished response. FastAPI still documents them, and serves everything else.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable
 
 from fastapi import APIRouter, FastAPI
@@ -27,6 +28,7 @@ class DirectRoutes:
                 if match := route.path_regex.fullmatch(scope["path"]):
                     scope.update(app=self._app, endpoint=route.endpoint, path_params=match.groupdict())
                     return await self._with_middleware(scope, receive, send)
+        await asyncio.sleep(0)  # a request starts outside a task, and FastAPI needs one
         return await self._app(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -2,13 +2,14 @@
 
 import operator
 import time
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, create_model
+from starlette.datastructures import QueryParams
 
-from engines.core.payloads import EncodedImage, ImageResult, Payload, RawFrame
+from engines.core.payloads import Bytes, EncodedImage, ImageResult, Payload, RawFrame
 from engines.tasks.registry import TASKS
 from service.api.bodies import read_body
 from service.api.parameters import InferParameters, checked
@@ -20,8 +21,6 @@ from service.runtime.records import RequestRecord
 from service.runtime.request import InferenceRequest
 
 router = APIRouter(tags=["Inference"])
-
-_DEFAULTS = InferParameters()
 
 
 class ImageSize(BaseModel):
@@ -83,19 +82,16 @@ async def infer(name: str, request: Request) -> Response:
         model = inference.choose_model(name)
         if model.plan.image is None:
             raise RequestError("bad_tensor", f"{name} takes tensors, not an image. Use /v2/models/{name}/infer.")
-        query = _query(request)
-        parameters = checked(InferParameters, query) if query else _DEFAULTS
+        parameters = _parameters(request.scope["query_string"])
+        inference.prefer(parameters.deadline_ms, parameters.priority)
         body = await read_body(request, inference)
         if parameters.format is None or _is_wrapped(request):
-            upload = unwrap(body)
+            upload = await unwrap(body)
             if misplaced := upload.fields.keys() & InferParameters.model_fields.keys():
                 message = f"{min(misplaced)} is in the body, where it has no effect. Put it in the URL's query."
                 raise RequestError("bad_parameter", message)
             body = upload.require_image()
-        options = parameters.options(model, inference.limits)
-        record = await inference.run(
-            _payload(body, parameters), options, parameters.deadline_ms, parameters.priority, request.receive
-        )
+        record = await inference.run(_payload(body, parameters), parameters.options(model, inference.limits))
         return json_reply(_answer(model, record))
 
 
@@ -111,11 +107,10 @@ async def detect(request: Request) -> Response:
     return await infer(request.app.state.runtime.default_detector(), request)
 
 
-def _query(request: Request) -> dict[str, object]:
-    if not request.scope["query_string"]:
-        return {}
-    query = request.query_params
-    return {**query, "classes": query.getlist("classes")}
+@lru_cache(maxsize=64)  # a client sends the same query with every frame
+def _parameters(query_string: bytes) -> InferParameters:
+    query = QueryParams(query_string)
+    return checked(InferParameters, {**query, "classes": query.getlist("classes")})
 
 
 def _is_wrapped(request: Request) -> bool:
@@ -123,7 +118,7 @@ def _is_wrapped(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith(("multipart/form-data", "application/json"))
 
 
-def _payload(data: bytes, parameters: InferParameters) -> Payload:
+def _payload(data: Bytes, parameters: InferParameters) -> Payload:
     if parameters.format and parameters.width and parameters.height:
         return RawFrame(data, parameters.width, parameters.height, parameters.format)
     return EncodedImage(data)

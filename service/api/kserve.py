@@ -1,5 +1,6 @@
 """The KServe v2 routes."""
 
+import math
 from collections.abc import Sequence
 from importlib.metadata import version as installed_version
 from typing import Any
@@ -9,14 +10,14 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 
 from engines.core.errors import InputError
-from engines.core.payloads import EncodedImage, Payload, Tensors
+from engines.core.payloads import Bytes, EncodedImage, Payload, Tensors
 from engines.core.plan import TensorSpec
 from engines.core.tensors import Array
+from service.api.aside import MOST_INLINE_BYTES, aside_if
 from service.api.bodies import read_body
-from service.api.kserve_tensors import DATATYPES, KServeRequest, read_inputs, write_output
-from service.api.parameters import checked
-from service.api.replies import documented_errors, dump_json, json_reply
-from service.api.uploads import count_json_values, parse_json_object
+from service.api.kserve_tensors import DATATYPES, KServeRequest, parse_request, read_inputs, write_output
+from service.api.replies import documented_errors, dump_json
+from service.api.uploads import MOST_JSON_VALUES, count_json_values
 from service.config.validation import suggest
 from service.models.registry import ServedModel
 from service.runtime.errors import RequestError
@@ -28,6 +29,7 @@ router = APIRouter(tags=["KServe v2"])
 _HEADER_LENGTH = "inference-header-content-length"
 _ONLY_VERSION = "1"
 _PARSED_BYTES_PER_VALUE = 100  # a JSON value as a Python object, at worst
+_MOST_INLINE_VALUES = 10_000  # about two milliseconds of parsing; writing is ten times as fast
 
 
 class ServerMetadata(BaseModel):
@@ -119,21 +121,15 @@ async def infer(name: str, request: Request) -> Response:
         model = inference.choose_model(name)
         body = await read_body(request, inference)
         json_end = _json_length(request, len(body))
-        json_text = body[:json_end]
-        inference.hold(_PARSED_BYTES_PER_VALUE * count_json_values(json_text))
-        order = checked(KServeRequest, parse_json_object(json_text), "bad_request")
+        order = await _read_order(body[:json_end], model, inference)
         parameters, offered = order.parameters, {spec.name: spec for spec in model.task.output_specs(model.plan)}
         wanted = {output.name: output.parameters.binary_data for output in order.outputs} or dict.fromkeys(offered)
         if unknown := wanted.keys() - offered.keys():
             message = f"{name} has no output {min(unknown)[:100]!r}. {suggest(min(unknown), offered)}."
             raise RequestError("bad_tensor", message)
-        record = await inference.run(
-            _payload(model, read_inputs(order.inputs, memoryview(body)[json_end:])),
-            parameters.options(model, inference.limits),
-            parameters.timeout / 1000 or None,
-            parameters.priority or None,
-            request.receive,
-        )
+        inference.prefer(parameters.timeout / 1000, parameters.priority)
+        payload = _payload(model, read_inputs(order.inputs, memoryview(body)[json_end:]))
+        record = await inference.run(payload, parameters.options(model, inference.limits))
         result = record.result
         assert result is not None
         arrays = model.task.output_arrays(result)
@@ -153,9 +149,10 @@ async def infer(name: str, request: Request) -> Response:
             "parameters": {"device": record.device, **size},
             "outputs": [entry for entry, _ in written],
         }
+        values = sum(arrays[output].size for output, (entry, _) in zip(wanted, written, strict=True) if "data" in entry)
+        text = await aside_if(values > 10 * _MOST_INLINE_VALUES, dump_json, header)
         if all("data" in entry for entry, _ in written):
-            return json_reply(header)
-        text = dump_json(header)
+            return Response(text, media_type="application/json")
         content = b"".join([text, *(binary for _, binary in written)])
         return Response(content, headers={_HEADER_LENGTH: str(len(text))}, media_type="application/octet-stream")
 
@@ -190,6 +187,20 @@ async def model_metadata(name: str, request: Request) -> ModelMetadata:
     )
 
 
+async def _read_order(text: Bytes, model: ServedModel, inference: InferenceRequest) -> KServeRequest:
+    """Refuses more values than the model could take before any is parsed."""
+    values, most = await count_json_values(text), MOST_JSON_VALUES + len(model.labels)
+    if model.plan.image is None:
+        # Nested data has up to a bracket for each side of each value.
+        most += sum(math.prod(spec.shape) * (1 + len(spec.shape)) for spec in model.plan.model_inputs)
+    if values > most:
+        takes = "its own tensors" if model.plan.image is None else "`image` as BYTES [1], an encoded file"
+        message = f"The JSON has about {values} values, and {model.name} takes {takes}. See /v2/models/{model.name}."
+        raise RequestError("bad_tensor", message)
+    inference.memory.hold(_PARSED_BYTES_PER_VALUE * values)
+    return await aside_if(len(text) > MOST_INLINE_BYTES or values > _MOST_INLINE_VALUES, parse_request, bytes(text))
+
+
 def _check_version(request: Request) -> None:
     if request.path_params.get("version", _ONLY_VERSION) != _ONLY_VERSION:
         raise RequestError("unknown_model", f"A model has only version {_ONLY_VERSION}. Ask for that, or for none.")
@@ -211,13 +222,13 @@ def _metadata(specs: Sequence[TensorSpec]) -> list[TensorMetadata]:
     return [TensorMetadata(name=spec.name, datatype=DATATYPES[spec.dtype], shape=list(spec.shape)) for spec in specs]
 
 
-def _payload(model: ServedModel, inputs: dict[str, Array | bytes]) -> Payload:
+def _payload(model: ServedModel, inputs: dict[str, Array | Bytes]) -> Payload:
     if model.plan.image is None:
         arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
         if len(arrays) < len(inputs):
             raise InputError(f"{model.name} takes numbers, not BYTES. See /v2/models/{model.name}.", "bad_tensor")
         return Tensors(arrays)
     image = inputs.get("image")
-    if len(inputs) != 1 or not isinstance(image, bytes):
+    if len(inputs) != 1 or not isinstance(image, bytes | memoryview):
         raise InputError(f"{model.name} takes one input. Send `image` as BYTES [1]: an encoded file.", "bad_tensor")
     return EncodedImage(image)

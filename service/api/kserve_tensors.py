@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from engines.core.errors import InputError
+from engines.core.payloads import Bytes
 from engines.core.tensors import Array
-from service.api.parameters import ResultParameters
-from service.api.uploads import decode_base64
+from service.api.parameters import ResultParameters, checked
+from service.api.uploads import decode_base64, parse_json_object
 
 DTYPES = {
     "BOOL": "bool",
@@ -57,7 +58,16 @@ class KServeRequest(BaseModel):
     outputs: list[RequestedOutput] = Field([], max_length=256, description="Default: all.")
 
 
-def read_inputs(inputs: list[Input], binary: memoryview) -> dict[str, Array | bytes]:
+def parse_request(text: bytes) -> KServeRequest:
+    """Each input's `data` becomes a list of one: its array, or its bytes."""
+    request = checked(KServeRequest, parse_json_object(text), "bad_request")
+    for each in request.inputs:
+        if each.data is not None:
+            each.data = [_read_input(each, None)]
+    return request
+
+
+def read_inputs(inputs: list[Input], binary: memoryview) -> dict[str, Array | Bytes]:
     """A BYTES input has one element, an encoded image."""
     declared = sum(each.parameters.binary_data_size or 0 for each in inputs)
     if declared != len(binary):
@@ -65,19 +75,23 @@ def read_inputs(inputs: list[Input], binary: memoryview) -> dict[str, Array | by
             f"The inputs declare {declared} binary bytes, and {len(binary)} follow the JSON. "
             "Check binary_data_size and Inference-Header-Content-Length."
         )
-    values: dict[str, Array | bytes] = {}
+    values: dict[str, Array | Bytes] = {}
     for each in inputs:
         size = each.parameters.binary_data_size
         if each.name in values or (size is None) == (each.data is None):
             raise _bad(f"Give the input {each.name[:100]!r} once, with either `data` or binary_data_size.")
-        own = None
-        if size is not None:
-            own, binary = binary[:size], binary[size:]
-        values[each.name] = _read_bytes(each, own) if each.datatype == "BYTES" else _read_array(each, own)
+        if each.data is not None:
+            values[each.name] = each.data[0]
+        else:
+            values[each.name], binary = _read_input(each, binary[:size]), binary[size:]
     return values
 
 
-def _read_bytes(tensor: Input, binary: memoryview | None) -> bytes:
+def _read_input(tensor: Input, binary: memoryview | None) -> Array | Bytes:
+    return _read_bytes(tensor, binary) if tensor.datatype == "BYTES" else _read_array(tensor, binary)
+
+
+def _read_bytes(tensor: Input, binary: memoryview | None) -> Bytes:
     if math.prod(tensor.shape) != 1 or (tensor.data is not None and len(tensor.data) != 1):
         raise _bad(f"The input {tensor.name[:100]!r} must have one element. Send one image a request, with shape [1].")
     if binary is None:
@@ -87,7 +101,7 @@ def _read_bytes(tensor: Input, binary: memoryview | None) -> bytes:
         return decode_base64(element)
     if len(binary) < _LENGTH.size or _LENGTH.unpack_from(binary)[0] != len(binary) - _LENGTH.size:
         raise _bad("The BYTES element does not match its length. Put that before it, as 4 little-endian bytes.")
-    return bytes(binary[_LENGTH.size :])
+    return binary[_LENGTH.size :]
 
 
 def _read_array(tensor: Input, binary: memoryview | None) -> Array:

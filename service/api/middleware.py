@@ -6,17 +6,18 @@ import logging
 import re
 import secrets
 import time
+from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from service.api.connections import PROBES
 from service.api.keys import ApiKey, unauthorized
 from service.api.replies import error_body, error_headers, error_status, json_reply
 from service.runtime.errors import RequestError, stopping
 
 log = logging.getLogger("abreast")
 
-PROBES = ("/v2/health/live", "/v2/health/ready")
 DEEPSTACK_PREFIX = "/v1/vision/"
 KEY_STILL_OWED = "abreast.key_still_owed"  # in the scope: DeepStack's clients send the key in the form
 
@@ -52,7 +53,12 @@ class RequestMiddleware:
             # The routes see a GET, and uvicorn leaves out the body.
             await self._app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send_with_id)
         except RequestError as error:
-            await error_reply(error, scope)(scope, receive, send_with_id)
+            reply, hold_s = error_reply(error, scope), error.hold_s
+            error.__traceback__ = None  # its frames hold the body, and lead back to the error
+            if hold_s:
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(hold_s)
+            await reply(scope, receive, send_with_id)
         except asyncio.CancelledError:  # only by a server that will not wait; the task ends here anyway
             if not status:
                 await error_reply(stopping(), scope)(scope, receive, send_with_id)

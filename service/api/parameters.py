@@ -16,6 +16,8 @@ Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 FrameSide = Annotated[int, Field(ge=1, le=1_000_000)]
 Checked = TypeVar("Checked", bound=BaseModel)
 
+_MOST_CLASS_CHARACTERS = 64 << 10  # as many as a URL can hold
+
 
 def checked(kind: type[Checked], values: Mapping[str, object], code: str = "bad_parameter") -> Checked:
     try:
@@ -25,7 +27,7 @@ def checked(kind: type[Checked], values: Mapping[str, object], code: str = "bad_
 
 
 class ResultParameters(Record):
-    conf: Share = Field(Options.conf, description="The least score of a detection.")
+    conf: Share = Field(Options.conf, description="The least score of a detection or, if given, of a class.")
     iou: Share = Field(Options.iou, description="Boxes of one class that overlap by more are merged.")
     max_det: int = Field(Options.max_det, ge=1, le=30_000, description="The most detections.")
     classes: tuple[str, ...] = Field((), description="Only these: class numbers or labels, with commas between.")
@@ -34,7 +36,13 @@ class ResultParameters(Record):
     @field_validator("classes", mode="before")
     @classmethod
     def _as_texts(cls, value: object) -> object:
-        return [str(item) for item in (value if isinstance(value, list) else [value])]
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str | int | float) for item in items):
+            raise ValueError("give class numbers or labels, in one flat list")
+        texts = list(dict.fromkeys(map(str, items)))
+        if sum(map(len, texts)) > _MOST_CLASS_CHARACTERS:
+            raise ValueError(f"the list has over {_MOST_CLASS_CHARACTERS} characters. Leave it out for all classes")
+        return texts
 
     def options(self, model: ServedModel, limits: LimitsConfig) -> Options:
         class_ids = {number for text in self.classes for number in _class_ids(text, model)}
@@ -45,6 +53,7 @@ class ResultParameters(Record):
             tuple(sorted(class_ids)) or None,
             self.top_k,
             max_candidates=limits.max_candidates,
+            class_conf=self.conf if "conf" in self.model_fields_set else 0.0,
         )
 
 

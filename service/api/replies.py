@@ -26,8 +26,9 @@ _MEANINGS = {
     415: "The file is of an unsupported kind.",
     422: "A parameter is wrong.",
     429: "Admission refused: `code` is queue, deadline, bandwidth, memory or connections. See `Retry-After`.",
-    503: "The server is starting or stopping, or the model's lanes are down.",
-    504: "The request was admitted and could not be finished.",
+    500: "The server or the model failed on this request. The log says why.",
+    503: "The server is starting, stopping or out of memory, or the model's lanes are down.",
+    504: "The request was admitted and could not be finished in time.",
 }
 
 
@@ -41,9 +42,9 @@ _CODES = {
     422: "bad_parameter",
     429: "queue deadline bandwidth memory connections",
     499: "client_left",
-    500: "internal",
-    503: "starting stopping lane_down",
-    504: "deadline_missed failed",
+    500: "internal failed",
+    503: "starting stopping lane_down out_of_memory",
+    504: "deadline_missed",
 }
 _STATUS_BY_CODE = {code: status for status, codes in _CODES.items() for code in codes.split()}
 

@@ -30,7 +30,7 @@ from service.runtime.runtime import Runtime
 log = logging.getLogger("abreast")
 
 _KEEP_ALIVE_S = 75  # longer than a proxy's, so that the proxy is the one to close
-_SPARE_FILES = 256
+_SPARE_FILES, _LEAST_SPARE_FILES = 256, 40  # for the lanes, the builder and the telemetry
 _DRAIN_LIMIT_S = 60
 
 
@@ -45,7 +45,7 @@ def serve(config: Config) -> None:
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # else a line for each malformed request
     logging.getLogger("python_multipart").setLevel(logging.ERROR)
     key = load_api_key(config.server.api_key_file)
-    _allow_open_files(2 * config.limits.max_connections + _SPARE_FILES)
+    config = _within_open_files(config)
     keep_large_buffers()
     with _listen(config.server.host, config.server.port) as listener:
         warn_if_exposed(listener.getsockname()[0], key)
@@ -129,7 +129,19 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _allow_open_files(count: int) -> None:
+def _within_open_files(config: Config) -> Config:
+    """Raises the limit on open files. Where it cannot, allows fewer connections, or no lane could start again."""
+    wanted = 2 * config.limits.max_connections + _SPARE_FILES  # as many again may be on their way to a refusal
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+    if 0 <= soft < wanted:
+        soft = wanted if hard < 0 else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    most = max(1, (soft - _LEAST_SPARE_FILES) // 2)
+    if soft < 0 or most >= config.limits.max_connections:
+        return config
+    log.warning(
+        "Only %d files may be open, so the server takes %d connections and not %d. Raise the limit to %d "
+        "(ulimit -n, or LimitNOFILE in systemd), or lower limits.max_connections.",
+        *(soft, most, config.limits.max_connections, wanted),
+    )
+    return config.model_copy(update={"limits": config.limits.model_copy(update={"max_connections": most})})

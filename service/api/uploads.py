@@ -1,5 +1,6 @@
 """The image in a request's body. The content decides the form, since clients often send a wrong content type."""
 
+import asyncio
 import codecs
 import re
 from contextlib import suppress
@@ -11,6 +12,8 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from engines.core.payloads import Bytes
+from service.api.aside import MOST_INLINE_BYTES, aside_if
 from service.runtime.errors import RequestError
 
 # Lines of text may come before the first boundary.
@@ -19,15 +22,16 @@ _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,200}(?=\{)")
 _DATA_URL = re.compile(r"\s{0,20}data:[^,]{0,200},")
 _URL = re.compile(r"[A-Za-z]{2,10}://")
 _MOST_FIELDS = 32
-_MOST_JSON_VALUES = 4096  # parsed JSON can be many times the size of its text
+_SCANNED_AT_ONCE = 256 << 10  # with other requests served in between
+MOST_JSON_VALUES = 4096  # parsed JSON can be many times the size of its text
 
 
 @dataclass
 class Upload:
-    image: bytes | None
+    image: Bytes | None
     fields: dict[str, object] = field(default_factory=dict)  # the others of a form or a JSON object
 
-    def require_image(self) -> bytes:
+    def require_image(self) -> Bytes:
         if self.image is None:
             given = ", ".join(repr(name[:40]) for name in list(self.fields)[:8]) or "nothing"
             raise RequestError(
@@ -38,31 +42,38 @@ class Upload:
         return self.image
 
 
-def unwrap(body: bytes) -> Upload:
+async def unwrap(body: Bytes) -> Upload:
     if form := _FORM_START.match(body):
-        parts, boundary = body[form.start(1) :], form[2]
+        parts, boundary = body[form.start(1) :], bytes(form[2])
         if form[3] == b"\n":
-            parts = _with_carriage_returns(parts, boundary)
-        fields: dict[str, object] = {**_form_fields(parts, boundary)}
-        image = fields.pop("image", None)
-        assert image is None or isinstance(image, bytes)
-        return Upload(image, fields)
+            parts = _with_carriage_returns(bytes(parts), boundary)
+        return await _read_form(memoryview(parts), boundary)
     if _JSON_START.match(body):
-        if count_json_values(body) > _MOST_JSON_VALUES:
+        if await count_json_values(body) > MOST_JSON_VALUES:
             raise RequestError("bad_request", 'The JSON has too many values. Send {"image": "<base64>"}.')
-        fields = parse_json_object(body)
-        text = fields.pop("image", None)
-        return Upload(None if text is None else decode_base64(text), fields)
+        return await aside_if(len(body) > MOST_INLINE_BYTES, _read_json, bytes(body))
     return Upload(body)
 
 
-def count_json_values(text: bytes) -> int:
+def _read_json(text: bytes) -> Upload:
+    fields = parse_json_object(text)
+    image = fields.pop("image", None)
+    # No field has parts, and deep nesting would overflow the stack of whatever looks at it.
+    flat = {name: "..." if isinstance(value, list | dict) else value for name, value in fields.items()}
+    return Upload(None if image is None else decode_base64(image), flat)
+
+
+async def count_json_values(text: Bytes) -> int:
     """About as many as parsing would make, or more."""
     count = 0
-    for mark in (b",", b"[", b"{"):
-        # Searching is ten times as fast as counting, and base64 has no mark to stop it.
-        if (first := text.find(mark)) >= 0:
-            count += text.count(mark, first, text.rfind(mark) + 1)
+    for start in range(0, len(text), _SCANNED_AT_ONCE):
+        if start:
+            await asyncio.sleep(0)
+        piece = bytes(text[start : start + _SCANNED_AT_ONCE])
+        for mark in (b",", b"[", b"{"):
+            # Searching is ten times as fast as counting, and base64 has no mark to stop it.
+            if (first := piece.find(mark)) >= 0:
+                count += piece.count(mark, first, piece.rfind(mark) + 1)
     return count
 
 
@@ -104,7 +115,7 @@ def _with_carriage_returns(form: bytes, boundary: bytes) -> bytes:
     return (b"\r\n--" + boundary).join(parts)
 
 
-def _form_fields(body: bytes, boundary: bytes) -> dict[str, bytes]:
+async def _read_form(body: memoryview, boundary: bytes) -> Upload:
     fields: dict[str, bytes] = {}
     header_name, header_value, content = bytearray(), bytearray(), bytearray()
     name, parts, ended = "", 0, False
@@ -131,7 +142,7 @@ def _form_fields(body: bytes, boundary: bytes) -> dict[str, bytes]:
         ended = True
 
     try:
-        MultipartParser(
+        parser = MultipartParser(
             boundary,
             {
                 "on_header_field": lambda data, start, end: header_name.extend(data[start:end]),
@@ -141,9 +152,13 @@ def _form_fields(body: bytes, boundary: bytes) -> dict[str, bytes]:
                 "on_part_end": end_part,
                 "on_end": end_form,
             },
-        ).write(body)
+        )
+        for start in range(0, len(body), _SCANNED_AT_ONCE):
+            if start:
+                await asyncio.sleep(0)
+            parser.write(bytes(body[start : start + _SCANNED_AT_ONCE]))
     except (FormParserError, ValueError) as error:
         raise RequestError("bad_form", f"The multipart form is malformed ({error}). Send it again.") from None
     if not ended:
         raise RequestError("bad_form", "The multipart form is truncated. Send the whole of it.")
-    return fields
+    return Upload(fields.pop("image", None), {**fields})

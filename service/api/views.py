@@ -100,7 +100,7 @@ class AdmissionCounts(BaseModel):
     refusals: dict[str, int] = Field(description="By reason.")
     abandoned: int = Field(description="The client left.")
     invalid: int = Field(description="The caller's mistakes.")
-    failed: int = Field(description="Their lane was down: 503.")
+    failed: int = Field(description="The server's fault: 500 or 503.")
 
 
 class ProfileView(BaseModel):

@@ -20,6 +20,7 @@ from service.admission.interface import Policy
 from service.config.validation import suggest
 
 MEGABYTE = 1 << 20
+LOWEST_PRIORITY = 1000
 _ROUTE_ENDING = re.compile(r"/(infer|ready|versions/[^/]+)$")  # KServe's routes would take it for their own
 
 
@@ -47,7 +48,7 @@ DeviceName = Annotated[Device, PlainValidator(_device)]
 OneOrMany = BeforeValidator(_listed)
 AnyCase = BeforeValidator(_lower_case)
 Count = Annotated[int, Field(gt=0)]
-Priority = Annotated[int, Field(ge=1, le=1000)]
+Priority = Annotated[int, Field(ge=1, le=LOWEST_PRIORITY)]
 DeadlineMs = Annotated[float, Field(gt=0, le=3_600_000, allow_inf_nan=False)]
 
 

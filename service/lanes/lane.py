@@ -4,6 +4,7 @@ import asyncio
 import logging
 import subprocess
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal, Protocol, cast
 
@@ -11,12 +12,16 @@ from engines.core.errors import AbreastError
 from engines.tasks.warm_up import StageTimes
 from service.lanes.messages import (
     HEARTBEAT_S,
+    Done,
     Failed,
     Heartbeat,
     LaneReady,
     LaneSpec,
     Measure,
     Measured,
+    Rejected,
+    Released,
+    Skipped,
     Stop,
 )
 from service.processes.channel import MessageDecoder, encode
@@ -41,7 +46,10 @@ class LaneListener(Protocol):
 
 
 class Lane(asyncio.Protocol):
-    def __init__(self, spec: LaneSpec) -> None:
+    def __init__(self, spec: LaneSpec, repair: Callable[[], Awaitable[None]]) -> None:
+        """`repair` is awaited before each restart, to put right what the lane loads."""
+        self._repair = repair
+        self._loans: dict[int, Callable[[], None]] = {}
         self.spec = spec
         self.device = str(spec.device)
         self.state: LaneState = "starting"
@@ -70,11 +78,15 @@ class Lane(asyncio.Protocol):
         if self._transport is not None and not self._transport.is_closing():
             self._transport.writelines(encode(messages))
 
+    def lend(self, job: int, give_back: Callable[[], None]) -> None:
+        """`give_back` is called once the process can no longer read the job's shared memory."""
+        self._loans[job] = give_back
+
     async def start(self) -> None:
         """Returns once the models are loaded and warm."""
         self.state, self._failure, self._decoder = "starting", None, MessageDecoder()
         self._closed.clear()
-        child = ChildProcess("service.lanes.process")
+        child = ChildProcess("service.lanes.process", [self.spec.shared_memory_fd])
         self._process = child.process
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=child.connection)
         await self._ask(self.spec)
@@ -98,6 +110,7 @@ class Lane(asyncio.Protocol):
                 backoff_s = min(_MOST_BACKOFF_S, max(_FIRST_BACKOFF_S, 2 * backoff_s))
                 self.restarts += 1
                 try:
+                    await self._repair()
                     await self.start()
                 except (AbreastError, OSError) as error:
                     self.state, self.last_error = "down", str(error)
@@ -123,13 +136,16 @@ class Lane(asyncio.Protocol):
         self._silent_beats = 0
         news = []
         for message in self._decoder.feed(data):
-            if isinstance(message, Failed):
+            kind = type(message)
+            if kind in (Done, Rejected, Released) or (kind is Skipped and not message.still_read):
+                self._loans.pop(message.id)()
+            if kind is Failed:
                 self._failure = message
                 self._hang_up()
-            elif isinstance(message, LaneReady | Measured):
+            elif kind in (LaneReady, Measured):
                 self.state = "ready"
                 self._settle(message)
-            elif not isinstance(message, Heartbeat):
+            elif kind not in (Heartbeat, Released):
                 news.append(message)
         if news and self.listener:
             self.listener.lane_said(news)
@@ -185,6 +201,8 @@ class Lane(asyncio.Protocol):
         give_up = time.monotonic() + _EXIT_LIMIT_S
         while (code := self._process.poll()) is None and time.monotonic() < give_up:
             await asyncio.sleep(0.005)
+        while self._loans:  # killed, it runs no more of its own code, even if it is stuck in the kernel
+            self._loans.popitem()[1]()
         if self._failure is not None:
             return self._failure.reason.rstrip(".")
         return f"its process {describe_exit(code)}"

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from engines.core.devices import Device
 from engines.core.errors import InputError
-from engines.core.payloads import Options, Payload, Result
+from engines.core.payloads import Options, Result
 from engines.core.plan import Artifact
 from engines.tasks.warm_up import StageTimes
+from service.lanes.handles import Handle
 
 HEARTBEAT_S = 0.25
 
@@ -25,6 +26,7 @@ class LaneSpec(NamedTuple):
     cpu_threads: int
     device_timeout_s: float | None
     log_format: str
+    shared_memory_fd: int
 
 
 class Measure(NamedTuple):
@@ -34,7 +36,7 @@ class Measure(NamedTuple):
 class SubmitJob(NamedTuple):
     id: int
     model: str
-    payload: Payload
+    payload: Handle
     options: Options
     priority: int
     deadline: float  # not started after this
@@ -52,7 +54,8 @@ class Stop(NamedTuple):
     pass
 
 
-# To the front. Each job ends with exactly one of Done, Rejected and Skipped.
+# To the front. Each job ends with exactly one of Done, Rejected and Skipped, which also gives its shared
+# memory back, unless it says otherwise.
 class LaneReady(NamedTuple):
     pass
 
@@ -71,6 +74,12 @@ class Prepared(NamedTuple):
     id: int
     at: float
     prepare_s: float
+
+
+class Queued(NamedTuple):
+    """It is about to be handed to the driver, behind the job that runs."""
+
+    id: int
 
 
 class Started(NamedTuple):
@@ -93,10 +102,15 @@ class Done(NamedTuple):
 
 class Rejected(NamedTuple):
     id: int
-    error: InputError | None  # None where the fault is ours; the lane has logged it
+    error: InputError | MemoryError | None  # None for any other fault of ours; the lane has logged it
 
 
 class Skipped(NamedTuple):
+    id: int
+    still_read: bool = False  # a thread has its payload in hand, and Released follows
+
+
+class Released(NamedTuple):
     id: int
 
 

@@ -1,7 +1,8 @@
 """The models of one lane, loaded and warm."""
 
+from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from engines.builds.loading import open_engine
@@ -11,8 +12,9 @@ from engines.tasks.processor import Processor
 from engines.tasks.warm_up import StageTimes, sample_payload, time_stages
 from service.lanes.messages import LaneSpec
 
-_SPARE_SLOTS = 2  # beyond those on the device: one being filled, one being read
+_SPARE_SLOTS = 2  # beyond those on the device: one being filled, one being read. More with many decoders
 _DRIVER_TIMEOUT_S = 20.0  # bounds warm-up; once serving, the watchdog is quicker
+_REMEMBERED_RUNS = 12
 _MOST_TIMED_RUNS = 7
 _TIMING_BUDGET_S = 0.25
 
@@ -23,8 +25,15 @@ class LoadedModel:
     processor: Processor
     engine: Engine
     free_slots: list[Slot]  # shared by the models that share the engine
-    run_s: float = 0.0  # alone: as last measured, or the quickest run since
+    run_s: float = 0.0  # as last measured, then a quick one among the latest runs
     finish_s: float = 0.0  # of the latest job
+    _runs_s: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_RUNS))
+
+    def note_run(self, run_s: float) -> None:
+        """The lower quartile, since a stall of the lane makes one run look long and the one behind it short."""
+        self._runs_s.append(run_s)
+        if len(self._runs_s) == _REMEMBERED_RUNS:
+            self.run_s = sorted(self._runs_s)[_REMEMBERED_RUNS // 4]
 
     def measure(self, most_runs: int = _MOST_TIMED_RUNS) -> StageTimes:
         """Medians over a few runs of a sample. Call it only while no job holds a slot."""
@@ -43,7 +52,7 @@ def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
             engine = open_engine(
                 artifact,
                 spec.device,
-                slots=_SPARE_SLOTS + (1 if spec.device.kind == "cpu" else 2),
+                slots=max(_SPARE_SLOTS, spec.prepare_workers // 2) + (1 if spec.device.kind == "cpu" else 2),
                 timeout_s=max(_DRIVER_TIMEOUT_S, spec.device_timeout_s or 0),
                 cpu_threads=spec.cpu_threads,
             )

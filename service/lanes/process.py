@@ -15,6 +15,7 @@ from service.lanes.models import load_models
 from service.lanes.watchdog import Watchdog, fail
 from service.lanes.worker import Worker
 from service.processes.channel import Channel
+from service.processes.shared_memory import SharedReader
 
 log = logging.getLogger("abreast")
 
@@ -29,10 +30,11 @@ def main(channel: Channel) -> None:
     threading.excepthook = lambda crash: _die(channel, crash.exc_value)
     with ExitStack() as closing:
         try:
+            memory = SharedReader(spec.shared_memory_fd)
             models = load_models(spec, closing)
             gc.freeze()
             channel.send(LaneReady())
-            Worker(models, channel, Watchdog(spec, channel), spec.prepare_workers).run()
+            Worker(models, channel, memory, Watchdog(spec, channel), spec.prepare_workers).run()
         except Exception as error:
             _die(channel, error)
 

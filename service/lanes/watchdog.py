@@ -3,8 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NoReturn
 
 from service.lanes.messages import HEARTBEAT_S, Failed, Heartbeat, LaneSpec
@@ -38,10 +37,10 @@ class Watchdog:
     def device_finished(self) -> None:
         self._device_job = None
 
-    @contextmanager
-    def host_step(self) -> Iterator[None]:
+    def host_step_started(self) -> None:
         self._host_steps[threading.get_ident()] = time.monotonic()
-        yield
+
+    def host_step_finished(self) -> None:
         del self._host_steps[threading.get_ident()]
 
     def _watch(self) -> None:

@@ -1,23 +1,25 @@
 """The jobs inside a lane, and which to work on next. The caller holds the lock."""
 
 import bisect
-import itertools
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from engines.core.engine import Slot
 from service.lanes.messages import Prepared, SubmitJob
 from service.lanes.models import LoadedModel
 
-# Jobs of a model that are decoded before their grant. The rest of a deep queue stays encoded, and so stays small.
-DECODE_AHEAD = 6
+# Jobs of a model that are decoded before their grant, beyond one for each decoder. The rest of a deep queue stays
+# encoded, and so stays small.
+_DECODE_AHEAD = 4
 
 
 @dataclass(eq=False, slots=True)
 class WorkItem:
     job: SubmitJob
     model: LoadedModel
+    urgency: tuple[int, float, int]
     granted: bool = False
     in_hand: bool = False  # a host thread is preparing or loading it
     dropped: bool = False
@@ -27,29 +29,28 @@ class WorkItem:
     prepare_s: float = 0.0
     started: float = 0.0
 
-    @property
-    def loaded(self) -> bool:
-        return self.slot is not None and not self.in_hand
-
     def with_unsent(self, message: object) -> list[object]:
-        return [message] if self.unsent is None else [self.unsent, message]
+        unsent, self.unsent = self.unsent, None
+        return [message] if unsent is None else [unsent, message]
 
 
-def _urgency(item: WorkItem) -> tuple[int, float, int]:
-    return item.job.priority, item.job.deadline, item.job.id
+_by_urgency = attrgetter("urgency")
 
 
 class WorkQueue:
-    def __init__(self, prepare_workers: int) -> None:
+    """Each priority has all the decoders that higher ones leave, whatever lower ones are decoding."""
+
+    def __init__(self, decoders: int) -> None:
         self.waiting: dict[int, WorkItem] = {}  # not yet on the device
         self.ran: deque[WorkItem] = deque()  # off the device, with outputs to read
-        self._by_urgency: dict[str, list[WorkItem]] = {}
+        self.decoding: list[int] = []  # the priorities of the jobs in the decoders, ascending
+        self._by_model: dict[str, list[WorkItem]] = {}  # by urgency
         self._granted: list[WorkItem] = []
-        self._idle_decoders = prepare_workers
+        self._decoders = decoders
 
-    def add(self, item: WorkItem) -> None:
-        self.waiting[item.job.id] = item
-        bisect.insort(self._by_urgency.setdefault(item.job.model, []), item, key=_urgency)
+    def add(self, job: SubmitJob, model: LoadedModel) -> None:
+        item = self.waiting[job.id] = WorkItem(job, model, (job.priority, job.deadline, job.id))
+        bisect.insort(self._by_model.setdefault(job.model, []), item, key=_by_urgency)
 
     def grant(self, item: WorkItem) -> None:
         item.granted = True
@@ -57,40 +58,52 @@ class WorkQueue:
 
     def remove(self, item: WorkItem) -> None:
         del self.waiting[item.job.id]
-        self._by_urgency[item.job.model].remove(item)
+        self._by_model[item.job.model].remove(item)
         if item.granted:
             self._granted.remove(item)
 
     def next_for_device(self) -> WorkItem | None:
-        return next((item for item in self._granted if item.loaded), None)
-
-    def next_for_host(self) -> WorkItem | None:
-        """The task to prepare or, where it is prepared, to load."""
-        ahead = sorted((item for items in self._by_urgency.values() for item in items[:DECODE_AHEAD]), key=_urgency)
-        for item in itertools.chain(self._granted, ahead):
-            if item.in_hand or item.slot is not None:
-                continue
-            if item.prepared is None:
-                if self._idle_decoders:
-                    return item
-            # The last slot is kept for a granted job, which would otherwise wait behind held ones for ever.
-            elif len(item.model.free_slots) > (0 if item.granted else 1):
+        for item in self._granted:
+            if item.slot is not None and not item.in_hand:
                 return item
         return None
+
+    def next_for_host(self) -> WorkItem | None:
+        """The job to prepare or, where it is prepared, to load."""
+        best = self._first_workable(self._granted)
+        if best is None:
+            for items in self._by_model.values():
+                item = self._first_workable(items[: self._decoders + _DECODE_AHEAD])
+                if item is not None and (best is None or item.urgency < best.urgency):
+                    best = item
+        return best
 
     def take(self, item: WorkItem) -> None:
         item.in_hand = True
         if item.prepared is None:
-            self._idle_decoders -= 1
+            bisect.insort(self.decoding, item.job.priority)
         else:
             item.slot = item.model.free_slots.pop()
 
     def put_back(self, item: WorkItem) -> None:
         item.in_hand = False
         if item.slot is None:
-            self._idle_decoders += 1
+            self.decoding.remove(item.job.priority)
 
     def release_slot(self, item: WorkItem) -> None:
         if item.slot is not None:
             item.model.free_slots.append(item.slot)
             item.slot = None
+
+    def _first_workable(self, items: list[WorkItem]) -> WorkItem | None:
+        decoding, decoders = self.decoding, self._decoders
+        for item in items:
+            if item.in_hand or item.slot is not None:
+                continue
+            if item.prepared is None:
+                if len(decoding) < decoders or item.job.priority < decoding[decoders - 1]:
+                    return item
+            # The last slot is kept for a granted job, which would otherwise wait behind held ones for ever.
+            elif len(item.model.free_slots) > (0 if item.granted else 1):
+                return item
+        return None

@@ -5,8 +5,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from engines.core.errors import InputError
+from engines.core.errors import DeviceFault, InputError, ModelError
+from engines.images.decoding import is_out_of_memory
+from service.lanes.handles import payload_of
 from service.lanes.messages import (
     Done,
     Drop,
@@ -15,7 +18,9 @@ from service.lanes.messages import (
     Measure,
     Measured,
     Prepared,
+    Queued,
     Rejected,
+    Released,
     Skipped,
     Started,
     Stop,
@@ -25,18 +30,30 @@ from service.lanes.models import LoadedModel
 from service.lanes.watchdog import Watchdog
 from service.lanes.work_queue import WorkItem, WorkQueue
 from service.processes.channel import Channel
+from service.processes.shared_memory import SharedReader
 
 log = logging.getLogger("abreast")
 
 # For this share of a run, the device's thread stays free to queue the next job instead of blocking in the driver.
 _QUEUEING_SHARE = 0.7
+_MOST_PRIORITIES_DECODING = 4  # with all of their decoders at once
 
 
 class Worker:
-    def __init__(self, models: dict[str, LoadedModel], channel: Channel, watchdog: Watchdog, decoders: int) -> None:
+    def __init__(
+        self,
+        models: dict[str, LoadedModel],
+        channel: Channel,
+        memory: SharedReader,
+        watchdog: Watchdog,
+        decoders: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._models = models
         self._channel = channel
+        self._memory = memory
         self._watchdog = watchdog
+        self._clock = clock
         self._lock = threading.Lock()
         self._host_wakeup = threading.Condition(self._lock)
         self._device_wakeup = threading.Condition(self._lock)
@@ -44,17 +61,28 @@ class Worker:
         self._running: deque[WorkItem] = deque()
         self._measure_asked = False
         self._stopping = False
-        # One more than may decode, so that large images never keep a finished frame waiting.
-        self._host_threads = [threading.Thread(target=self._serve_host, daemon=True) for _ in range(decoders + 1)]
+        self._host_threads: list[threading.Thread] = []
+        self._most_host_threads = _MOST_PRIORITIES_DECODING * decoders + 1
+        # More than are decoding, so that large images never keep a finished frame or a higher priority waiting.
+        self._spare_host_threads = 1 + decoders // 4
 
     def run(self) -> None:
         """Serves until told to stop. The calling thread must be the one that opened the engines."""
-        for thread in (*self._host_threads, threading.Thread(target=self._listen, daemon=True)):
-            thread.start()
+        with self._lock:
+            self._add_host_threads()
+        threading.Thread(target=self._listen, daemon=True).start()
         while self._device_step():
             pass
         for thread in self._host_threads:
             thread.join()
+
+    def _add_host_threads(self) -> None:
+        wanted = min(self._most_host_threads, len(self._work.decoding) + self._spare_host_threads)
+        with suppress(RuntimeError):  # no memory for a stack: those that there are carry on
+            while len(self._host_threads) < wanted:
+                thread = threading.Thread(target=self._serve_host, daemon=True)
+                thread.start()
+                self._host_threads.append(thread)
 
     def _listen(self) -> None:
         while not self._stopping:
@@ -64,11 +92,11 @@ class Worker:
         with self._lock:
             for message in messages:
                 if isinstance(message, SubmitJob):
-                    self._work.add(WorkItem(message, self._models[message.model]))
+                    self._work.add(message, self._models[message.model])
                 elif isinstance(message, Grant) and (item := self._work.waiting.get(message.id)):
                     self._work.grant(item)
                 elif isinstance(message, Drop) and (item := self._work.waiting.get(message.id)):
-                    self._end_unrun(item, Skipped(message.id))
+                    self._end_unrun(item, Skipped(message.id, still_read=item.in_hand))
                 elif isinstance(message, Measure):
                     self._measure_asked = True
                     self._device_wakeup.notify()
@@ -94,9 +122,13 @@ class Worker:
     def _serve_host(self) -> None:
         while step := self._await_host_work():
             action, item = step
-            with self._watchdog.host_step():
-                action(item)
+            self._on_host(action, item)
             del step, item  # an idle thread must not keep a frame alive
+
+    def _on_host(self, action: Callable[[WorkItem], None], item: WorkItem) -> None:
+        self._watchdog.host_step_started()
+        action(item)
+        self._watchdog.host_step_finished()
 
     def _await_host_work(self) -> tuple[Callable[[WorkItem], None], WorkItem] | None:
         with self._lock:
@@ -105,6 +137,8 @@ class Worker:
                     step = self._finish, self._work.ran.popleft()
                 elif item := self._work.next_for_host():
                     self._work.take(item)
+                    if len(self._host_threads) < len(self._work.decoding) + self._spare_host_threads:
+                        self._add_host_threads()
                     step = self._advance, item
                 else:
                     self._host_wakeup.wait()
@@ -114,41 +148,48 @@ class Worker:
         return None
 
     def _advance(self, item: WorkItem) -> None:
-        """Prepares the task or, where it has been given a slot, loads it."""
-        began, ending = time.monotonic(), None
+        """Prepares the job or, where it has been given a slot, loads it."""
+        began, ending = self._clock(), None
         try:
             if item.slot is None:
-                item.prepared = item.model.processor.prepare(item.job.payload)
+                item.prepared = item.model.processor.prepare(payload_of(item.job.payload, self._memory))
             else:
                 item.model.processor.load(item.prepared, item.slot, item.job.options)
         except Exception as error:
             ending = _rejection(item, error)
-        now = time.monotonic()
+        now = self._clock()
         item.prepare_s += now - began
         with self._lock:
             self._work.put_back(item)
             if ending is None and item.slot is None:
-                report = Prepared(item.job.id, now, item.prepare_s)
-                if item.granted and not item.dropped and not self._running:
-                    item.unsent = report
-                else:
-                    self._channel.send(report)
-            elif item.dropped:
+                item.unsent = Prepared(item.job.id, now, item.prepare_s)
+            if item.dropped:
                 self._work.release_slot(item)
-            elif ending is not None:
+                self._channel.send(*item.with_unsent(Released(item.job.id)))
+                return
+            if ending is not None:
                 self._end_unrun(item, ending)
-            elif item.granted:
+                return
+            if item.slot is not None and item.granted:
                 self._device_wakeup.notify()
+            if item.unsent is None or (item.granted and self._is_next(item)):
+                return
+            report, item.unsent = item.unsent, None
+        self._channel.send(report)
+
+    def _is_next(self, item: WorkItem) -> bool:
+        """Whether the device can take it as soon as it is loaded, so that its next message is not far off."""
+        return len(self._running) < item.model.engine.queue_depth
 
     def _finish(self, item: WorkItem) -> None:
         assert item.slot is not None
-        began = time.monotonic()
+        began = self._clock()
         try:
             result = item.model.processor.finish(item.prepared, item.slot, item.job.options)
         except Exception as error:
             self._channel.send(_rejection(item, error))
         else:
-            finish_s = item.model.finish_s = time.monotonic() - began
+            finish_s = item.model.finish_s = self._clock() - began
             self._channel.send(Done(item.job.id, result, item.prepare_s, finish_s))
         with self._lock:
             self._work.release_slot(item)
@@ -169,10 +210,10 @@ class Worker:
         return True
 
     def _await_device_work(self) -> WorkItem | None:
-        """A task to submit, or None when it is time for something else."""
+        """A job to submit, or None when it is time for something else."""
         while True:
             item = self._work.next_for_device()
-            if item is not None and item.job.deadline < time.monotonic():
+            if item is not None and item.job.deadline < self._clock():
                 self._end_unrun(item, Skipped(item.job.id))
                 self._wake_those_with_work()
                 continue
@@ -188,10 +229,9 @@ class Worker:
                 self._wake_those_with_work()
                 return item
             if current is not None:
-                patience = current.started + _QUEUEING_SHARE * current.model.run_s - time.monotonic()
-                if patience <= 0 or not self._work.waiting:
+                patience = current.started + _QUEUEING_SHARE * current.model.run_s - self._clock()
+                if patience <= 0 or not self._work.waiting or not self._device_wakeup.wait(patience):
                     return None
-                self._device_wakeup.wait(patience)
             elif self._stopping or self._measure_asked:
                 return None
             else:
@@ -199,11 +239,17 @@ class Worker:
 
     def _submit(self, item: WorkItem) -> None:
         assert item.slot is not None
+        # Said first: should the job crash the process, the front must know not to try it elsewhere.
         if len(self._running) == 1:
-            # Said first: should the job crash the process, the front must know not to try it elsewhere.
-            self._channel.send(*self._start(item, time.monotonic()))
-            item.started = time.monotonic()
-        item.model.engine.submit(item.slot)
+            self._channel.send(*self._start(item, self._clock()))
+            item.started = self._clock()
+        else:
+            self._channel.send(*item.with_unsent(Queued(item.job.id)))
+        try:
+            item.model.engine.submit(item.slot)
+        except DeviceFault:
+            self._channel.send(Started(item.job.id, self._clock()))  # the fault may be this job's
+            raise
 
     def _start(self, item: WorkItem, now: float) -> list[object]:
         item.started = now
@@ -215,12 +261,12 @@ class Worker:
         assert item.slot is not None
         try:
             item.model.engine.wait(item.slot)
-        except InputError as error:
-            ending = Rejected(item.job.id, error)
-        now = time.monotonic()
+        except (InputError, ModelError, MemoryError) as error:  # these leave the device fit for the next job
+            ending = _rejection(item, error)
+        now = self._clock()
         self._watchdog.device_finished()
         run_s = now - item.started
-        item.model.run_s = min(item.model.run_s, run_s)
+        item.model.note_run(run_s)
         news: list[object] = [ending or Finished(item.job.id, now, run_s)]
         if len(self._running) > 1:
             news += self._start(self._running[1], now)
@@ -237,12 +283,14 @@ class Worker:
                 self._work.ran.append(item)
             self._wake_those_with_work()
         if finishes_here:
-            with self._watchdog.host_step():
-                self._finish(item)
+            self._on_host(self._finish, item)
 
 
 def _rejection(item: WorkItem, error: Exception) -> Rejected:
     if isinstance(error, InputError):
         return Rejected(item.job.id, error)
+    if is_out_of_memory(error):
+        log.error("%s ran out of memory for a request. Free some, or lower limits.max_megapixels.", item.job.model)
+        return Rejected(item.job.id, MemoryError())
     log.error("%s could not process a request", item.job.model, exc_info=error)
     return Rejected(item.job.id, None)

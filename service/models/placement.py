@@ -2,9 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from engines.builds.store import is_whole
 from engines.core.devices import Device, DeviceKind
 from engines.core.errors import AbreastError, BuildError, DeviceUnavailable, DoesNotFitDla
 from engines.core.plan import Artifact, BuildConfig
@@ -58,6 +59,16 @@ def place(config: Config) -> list[Placement]:
 def build(build_config: BuildConfig, kind: DeviceKind) -> Artifact:
     with Builder() as builder:
         return builder.build(build_config, kind, log.info)
+
+
+def repair(placements: Iterable[Placement]) -> None:
+    """Builds again what was damaged or removed in the store while it was being served."""
+    for each in placements:
+        folder, kind = each.artifact.folder, each.device.kind
+        if not is_whole(folder, kind):
+            log.warning("%s: its build in %s is damaged or gone, so it is built again.", each.name, folder)
+            if build(each.config.build_config(), kind).folder != folder:
+                raise AbreastError(f"The files of {each.name} have changed since the start. Restart the server.")
 
 
 def _lanes_of(device: Device, builder: Builder) -> list[Device]:

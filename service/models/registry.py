@@ -37,7 +37,7 @@ class ServedModel:
     def task(self) -> Task:
         return TASKS[self.plan.task]
 
-    @property
+    @cached_property
     def devices(self) -> tuple[str, ...]:
         return tuple(str(placement.device) for placement in self.placements)
 

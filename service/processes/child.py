@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,6 @@ _BOOTSTRAP = (
     "import sys; del sys.path[0]; import json; sys.path[:] = json.loads(sys.argv[3]); "
     "from service.processes.child import enter; enter()"
 )
-_SOCKET_BUFFER_BYTES = 4 << 20  # a frame crosses in one write, as far as the kernel's limit allows
 
 
 class ChildLost(Exception):
@@ -35,9 +35,8 @@ class ChildProcess:
     An event loop takes `connection` over. Any other caller uses `send` and `receive`.
     """
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, inherited_fds: Sequence[int] = ()) -> None:
         self.connection, theirs = socket.socketpair()
-        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         environment.pop("ABREAST_API_KEY", None)
         with theirs:
@@ -45,7 +44,7 @@ class ChildProcess:
                 [sys.executable, "-c", _BOOTSTRAP, module, str(theirs.fileno()), json.dumps(sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a library's chatter must not mix with --json
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *inherited_fds],
                 env=environment,
             )
 

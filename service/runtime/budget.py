@@ -1,34 +1,182 @@
-"""The bytes that all requests together may hold, encoded and decoded."""
+"""The memory that all requests together may hold, and who gets it when it is short."""
 
+import bisect
+import logging
+from collections.abc import Callable, Hashable
+
+from engines.core.payloads import Bytes
 from service.config.schema import MEGABYTE
-from service.runtime.errors import RequestError
+from service.processes.shared_memory import Region, SharedBuffer, SharedPool
+from service.runtime.errors import RequestError, out_of_memory
+
+log = logging.getLogger("abreast")
+
+
+class _Decodes:
+    """The decoded sizes of images that wait for the same decoders. Only so many can be decoded at once."""
+
+    def __init__(self, at_once: int) -> None:
+        self.sizes: list[int] = []  # ascending
+        self._at_once = at_once
+
+    def growth_with(self, size: int) -> int:
+        return size if len(self.sizes) < self._at_once else max(0, size - self.sizes[-self._at_once])
+
+
+class _Level:
+    """What the requests of one priority hold."""
+
+    def __init__(self) -> None:
+        self.held = 0
+        self.claims: dict[MemoryClaim, None] = {}  # oldest first
+        self.decodes: dict[Hashable, _Decodes] = {}
 
 
 class MemoryBudget:
     def __init__(self, limit_mb: float) -> None:
-        self.held = 0
-        self._limit_mb = limit_mb
+        self.limit = limit_mb * MEGABYTE
+        self.pool = SharedPool()
+        self.levels: dict[int, _Level] = {}
 
-    def check(self, size: int, already: int = 0) -> None:
-        """Raises where a request that holds `already` cannot have `size` more."""
-        limit = self._limit_mb * MEGABYTE
-        if already + size > limit:
+    @property
+    def held(self) -> int:
+        return sum(level.held for level in self.levels.values())
+
+    def check(self, size: int, priority: int, own: int) -> None:
+        """Raises where a request that needs `own` in all cannot have `size` more. Lower priority does not count."""
+        if own > self.limit:
             raise RequestError(
                 "request_too_large",
-                f"This request needs {(already + size) / MEGABYTE:.1f} MB, and all together may hold "
-                f"{self._limit_mb:g} MB. Send a smaller one, or raise limits.max_held_mb.",
+                f"This request needs {own / MEGABYTE:.1f} MB, and all together may hold "
+                f"{self.limit / MEGABYTE:g} MB. Send a smaller one, or raise limits.max_held_mb.",
             )
-        if self.held + size > limit:
-            raise RequestError(
-                "memory",
-                f"Requests already hold {self.held / MEGABYTE:.1f} of {self._limit_mb:g} MB, and this one needs "
-                f"{size / MEGABYTE:.1f} more. Retry shortly, send smaller images, or raise limits.max_held_mb.",
-                retry_after_s=1,
+        held = sum(level.held for each, level in self.levels.items() if each <= priority)
+        if held + size > self.limit:
+            raise self._refusal(
+                f"Requests already hold {held / MEGABYTE:.1f} of {self.limit / MEGABYTE:g} MB, and this one needs "
+                f"{size / MEGABYTE:.1f} more."
             )
 
-    def take(self, size: int, already: int) -> None:
-        self.check(size, already)
-        self.held += size
+    def make_room(self, size: int, priority: int, own: int) -> None:
+        """Requests of lower priority give way, the lowest and newest first."""
+        if own <= self.limit and self.held + size <= self.limit:
+            return
+        self.check(size, priority, own)
+        while self.held + size > self.limit:
+            next(reversed(self.levels[max(self.levels)].claims)).give_way(
+                self._refusal("This request had to give its memory to one of higher priority.")
+            )
 
-    def give_back(self, size: int) -> None:
-        self.held -= size
+    @staticmethod
+    def _refusal(cause: str) -> RequestError:
+        remedy = "Retry shortly, send smaller images, or raise limits.max_held_mb."
+        return RequestError("memory", f"{cause} {remedy}", retry_after_s=1)
+
+
+class MemoryClaim:
+    """One request's part of the budget, and its shared buffers.
+
+    The request is its first user, and each lane that is sent the payload is another. It ends with the last of them.
+    """
+
+    def __init__(self, budget: MemoryBudget, priority: int) -> None:
+        self.priority = priority
+        self.on_give_way: Callable[[RequestError], None] | None = None
+        self._budget = budget
+        self._level: _Level | None = None
+        self._size = 0
+        self._decode: tuple[_Decodes, int] | None = None
+        self._buffers: list[SharedBuffer] = []
+        self._users = 1
+        self._displaced: RequestError | None = None
+
+    def check(self, size: int) -> None:
+        """Raises where `hold` would, and takes nothing."""
+        self._budget.check(size, self.priority, self._size + size)
+
+    def hold(self, size: int) -> None:
+        self._make_room(size, size).held += size
+        self._size += size
+
+    def hold_decoded(self, size: int, decoders: Hashable, at_once: int) -> None:
+        """Until `end_decoding`, for an image that waits for these decoders."""
+        decodes = self._join().decodes.setdefault(decoders, _Decodes(at_once))
+        growth = decodes.growth_with(size)
+        self._make_room(growth, size).held += growth
+        bisect.insort(decodes.sizes, size)
+        self._decode = decodes, size
+
+    def end_decoding(self) -> None:
+        if self._decode is not None and self._level is not None:
+            (decodes, size), self._decode = self._decode, None
+            del decodes.sizes[bisect.bisect_left(decodes.sizes, size)]
+            self._level.held -= decodes.growth_with(size)
+
+    def change_priority(self, priority: int) -> None:
+        if priority != self.priority:
+            size = self._size
+            self._leave()
+            self.priority = priority
+            if size:
+                self.hold(size)
+
+    def new_buffer(self, size: int) -> SharedBuffer:
+        """The caller holds its bytes as it writes them."""
+        try:
+            self._buffers.append(self._budget.pool.acquire(size))
+        except OSError as error:
+            log.error("There is no shared memory for a request of %d bytes: %s", size, error)
+            raise out_of_memory() from None
+        return self._buffers[-1]
+
+    def share(self, data: Bytes) -> Region:
+        """Where a lane finds these bytes. They are copied only if they are not in one of this claim's buffers."""
+        view = data if isinstance(data, memoryview) else memoryview(data)
+        for buffer in self._buffers:
+            if region := buffer.region_of(view):
+                return region
+        self.hold(len(view))
+        buffer = self.new_buffer(len(view))
+        buffer.view[:] = view
+        return buffer.offset, len(view)
+
+    def add_user(self) -> None:
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._leave()
+            self._displaced = None
+            while self._buffers:
+                self._budget.pool.release(self._buffers.pop())
+
+    def give_way(self, refusal: RequestError) -> None:
+        """It counts no more from here on, though a lane keeps its buffers until it has let go of the job."""
+        self._leave()
+        self._displaced = refusal
+        if self.on_give_way is not None:
+            self.on_give_way(refusal)
+
+    def _make_room(self, growth: int, size: int) -> _Level:
+        level = self._join()
+        self._budget.make_room(growth, self.priority, self._size + size)
+        return level
+
+    def _join(self) -> _Level:
+        if self._displaced is not None:
+            raise self._displaced
+        if self._level is None:
+            levels = self._budget.levels
+            self._level = levels.get(self.priority) or levels.setdefault(self.priority, _Level())
+            self._level.claims[self] = None
+        return self._level
+
+    def _leave(self) -> None:
+        if (level := self._level) is not None:
+            self.end_decoding()
+            level.held -= self._size
+            del level.claims[self]
+            if not level.claims:
+                del self._budget.levels[self.priority]
+            self._level, self._size = None, 0

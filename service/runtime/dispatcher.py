@@ -6,11 +6,12 @@ import math
 import time
 from collections.abc import Mapping
 
+from engines.core.errors import InputError
 from service.admission.interface import JobSpec, Refusal
 from service.admission.scheduler import Scheduler
 from service.lanes.lane import Lane
-from service.lanes.messages import Done, Drop, Finished, Grant, Prepared, Rejected, Skipped, Started, SubmitJob
-from service.runtime.errors import RequestError
+from service.lanes.messages import Done, Drop, Finished, Grant, Prepared, Queued, Rejected, Skipped, Started, SubmitJob
+from service.runtime.errors import RequestError, client_left, out_of_memory
 from service.runtime.records import RequestRecord
 
 _TIMER_RESOLUTION_S = 0.001  # uvloop's; a shorter delay would spin
@@ -37,14 +38,19 @@ class Dispatcher:
             self._settle(record, RequestError(code, refusal.message, refusal.retry_after_s))
             return settled
         if self._drops_late_work:
-            record.timer = self._loop.call_later(record.deadline - time.monotonic(), self._expire, record)
+            record.timer = self._loop.call_later(record.deadline - time.monotonic(), self.drop_unless_started, record)
         self._decide()
         return settled
 
     def abandon(self, record: RequestRecord) -> None:
         """The client has left, so its work is dropped unless it is already running."""
         if record.result is None and record.error is None:
-            self._withdraw(record, RequestError("client_left", "The client left before its answer."))
+            self._withdraw(record, client_left())
+
+    def drop_unless_started(self, record: RequestRecord) -> None:
+        """A job that has started is worth its answer, even a late one."""
+        if record.started is None and not record.is_settled:
+            self._withdraw(record, _too_late(record))
 
     def close(self, record: RequestRecord) -> None:
         self.abandon(record)
@@ -53,14 +59,18 @@ class Dispatcher:
 
     def lane_said(self, messages: list[object]) -> None:
         for message in messages:
-            assert isinstance(message, Prepared | Started | Finished | Done | Rejected | Skipped)
+            assert isinstance(message, Prepared | Queued | Started | Finished | Done | Rejected | Skipped)
             if isinstance(message, Prepared):
                 self._scheduler.prepared(*message)
             record = self._in_lanes.get(message.id)
             if record is None:
                 continue
             if isinstance(message, Prepared):
+                assert record.memory is not None
                 record.prepared = True
+                record.memory.end_decoding()
+            elif isinstance(message, Queued):
+                record.queued = True
             elif isinstance(message, Started):
                 record.started = message.at
                 self._scheduler.started(*message)
@@ -70,7 +80,7 @@ class Dispatcher:
                 self._scheduler.finished(*message)
             else:
                 self._lane_ended(self._in_lanes.pop(message.id), message)
-        if not all(isinstance(message, Done) for message in messages):
+        if not all(isinstance(message, Done | Queued) for message in messages):
             self._decide()
 
     def lane_went_down(self, lane: Lane, device_at_fault: bool) -> None:
@@ -80,8 +90,8 @@ class Dispatcher:
             self._scheduler.remove(record.id)
             if record.is_settled:
                 continue
-            # An image that was on the device, or may have been in the decoder, could bring the next lane down too.
-            is_harmless = record.started is None and (record.prepared or device_at_fault)
+            # An image that was with the driver, or may have been in the decoder, could bring the next lane down too.
+            is_harmless = record.started is None and (device_at_fault or (record.prepared and not record.queued))
             if not is_harmless or self._offer(record):
                 message = f"The lane {lane.device} failed during this request and is starting again. Retry shortly."
                 self._settle(record, RequestError("lane_down", message, lane.retry_after_s))
@@ -92,8 +102,8 @@ class Dispatcher:
         self._decide()
 
     def _offer(self, record: RequestRecord) -> Refusal | None:
-        assert record.payload is not None
-        record.id, record.prepared = next(self._ids), False
+        assert record.memory is not None
+        record.id, record.prepared, record.queued = next(self._ids), False, False
         verdict = self._scheduler.offer(
             JobSpec(record.id, record.model, record.arrived, record.deadline, record.priority, record.megapixels)
         )
@@ -101,10 +111,10 @@ class Dispatcher:
             return verdict
         record.device = verdict.device
         self._in_lanes[record.id] = record
+        record.memory.add_user()
+        self._lanes[verdict.device].lend(record.id, record.memory.release)
         deadline = record.deadline if self._drops_late_work else math.inf
-        self._send(
-            record, SubmitJob(record.id, record.model, record.payload, record.options, record.priority, deadline)
-        )
+        self._send(record, SubmitJob(record.id, record.model, record.handle, record.options, record.priority, deadline))
         return None
 
     def _lane_ended(self, record: RequestRecord, ending: Done | Rejected | Skipped) -> None:
@@ -115,7 +125,9 @@ class Dispatcher:
         self._scheduler.remove(record.id)
         if record.is_settled:
             return
-        if isinstance(ending, Rejected) and ending.error is not None:
+        if isinstance(ending, Rejected) and isinstance(ending.error, MemoryError):
+            self._settle(record, out_of_memory())
+        elif isinstance(ending, Rejected) and isinstance(ending.error, InputError):
             self._settle(record, RequestError.from_input(ending.error))
         elif isinstance(ending, Rejected):
             self._settle(
@@ -140,10 +152,6 @@ class Dispatcher:
             self._wake = None
         if wake_at is not None:
             self._wake = self._loop.call_later(max(_TIMER_RESOLUTION_S, wake_at - time.monotonic()), self._decide)
-
-    def _expire(self, record: RequestRecord) -> None:
-        if record.started is None:  # a job that has started is worth its late answer
-            self._withdraw(record, _too_late(record))
 
     def _withdraw(self, record: RequestRecord, error: RequestError) -> None:
         self._settle(record, error)

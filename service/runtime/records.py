@@ -4,7 +4,9 @@ import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
-from engines.core.payloads import Options, Payload, Result
+from engines.core.payloads import Options, Result
+from service.lanes.handles import Handle
+from service.runtime.budget import MemoryClaim
 from service.runtime.errors import RequestError
 
 Outcome = Literal["on_time", "late", "refused", "dropped", "abandoned", "invalid", "failed"]
@@ -13,28 +15,30 @@ REFUSAL_CODES = ("deadline", "bandwidth", "queue", "memory")
 _OUTCOME_BY_CODE: dict[str, Outcome] = {
     **dict.fromkeys(REFUSAL_CODES, "refused"),
     "client_left": "abandoned",
-    "lane_down": "failed",
+    **dict.fromkeys(("lane_down", "out_of_memory", "failed", "internal"), "failed"),
     "deadline_missed": "dropped",
-    "failed": "dropped",
 }
 _DEFAULT_OPTIONS = Options()
 
 
 @dataclass(eq=False, slots=True)
 class RequestRecord:
-    """Times are seconds of `time.monotonic`. Listeners get it when the request has ended, without its payload."""
+    """Times are seconds of `time.monotonic`. Listeners get it when the request has ended."""
 
     model: str
     arrived: float
     deadline: float
     priority: int
-    payload: Payload | None = None
+    handle: Handle = ()
+    memory: MemoryClaim | None = None
     options: Options = _DEFAULT_OPTIONS
     megapixels: float | None = None
+    image_format: str | None = None  # a file's, as "jpeg", or a raw frame's, as "nv12"
 
     id: int = 0  # new for each lane that it is offered to
     device: str | None = None
     prepared: bool = False
+    queued: bool = False  # handed to the driver, behind another job
     started: float | None = None
     run_s: float | None = None
     prepare_s: float | None = None

@@ -1,21 +1,23 @@
 """The one entry to the runtime: an inference request, from its first byte to its result, whoever sent it."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Awaitable, Callable
 from types import TracebackType
 
 from engines.core.errors import InputError
 from engines.core.payloads import EncodedImage, Options, Payload, RawFrame, Tensors
 from engines.images.checks import check_payload
-from engines.images.header import read_header
+from engines.images.header import decoded_bytes, read_header
+from service.config.schema import LOWEST_PRIORITY
+from service.lanes.handles import handle_of
 from service.models.registry import ServedModel
-from service.runtime.errors import RequestError
-from service.runtime.records import RequestRecord
+from service.runtime.budget import MemoryClaim
+from service.runtime.errors import RequestError, client_left, out_of_memory
+from service.runtime.records import REFUSAL_CODES, RequestRecord
 from service.runtime.runtime import Runtime
 
-_DECODED_BYTES_PER_PIXEL = 3
-_DEEPEST_BYTES_PER_PIXEL = 8  # 16-bit RGBA, which the header's size does not rule out
+log = logging.getLogger("abreast")
 
 
 class InferenceRequest:
@@ -24,97 +26,117 @@ class InferenceRequest:
     with InferenceRequest(runtime) as inference:
         inference.choose_model("yolo")
         record = await inference.run(EncodedImage(data), Options())
+
+    A payload is copied once into shared memory, unless it was written into `memory.new_buffer` to begin with.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.limits = runtime.config.limits
-        self._held = 0
+        self.memory = MemoryClaim(runtime.budget, LOWEST_PRIORITY)
         self._arrived = time.monotonic()
+        self._waited_s = 0.0
+        self._deadline_s = self.limits.body_timeout_s
         self._model: ServedModel | None = None
         self._record: RequestRecord | None = None
+        self._abandoned = False
 
     def __enter__(self) -> "InferenceRequest":
         return self
 
     def __exit__(self, kind: object, raised: BaseException | None, trace: TracebackType | None) -> None:
-        self.runtime.budget.give_back(self._held)
-        error = RequestError.from_input(raised) if isinstance(raised, InputError) else raised
-        now, model, record = time.monotonic(), self._model, self._record
+        runtime, now, model, record = self.runtime, time.monotonic(), self._model, self._record
+        error = _as_request_error(raised)
         if record is not None:
             record.ended = now
-            self.runtime.dispatcher.close(record)
-            record.payload = None
-        elif model is not None and isinstance(error, RequestError):
-            record = RequestRecord(model.name, self._arrived, now, model.config.priority, ended=now, error=error)
+            runtime.dispatcher.close(record)
+            record.error = record.error or error
+        elif model is not None and error is not None:
+            record = RequestRecord(model.name, self._arrived, now, self.memory.priority, ended=now, error=error)
+        self.memory.on_give_way = None
+        self.memory.release()
+        runtime.refusal_pacer.count_request(now)
         if record is not None:
-            for listener in self.runtime.listeners:
+            for listener in runtime.listeners:
                 listener(record)
             # A raised error leads back here through its traceback; the cycle would keep the body until a collection.
             record.error = record.result = None
         if model is not None:
-            self.runtime.models.release(model)
-        if isinstance(raised, InputError):
-            raise RequestError.from_input(raised) from None
+            runtime.models.release(model)
+        if error is not None and error.code in REFUSAL_CODES:
+            error.hold_s = runtime.refusal_pacer.hold_s(self.memory.priority, now)
+        if error is not None and isinstance(raised, InputError | MemoryError):
+            raise error from None
 
     def choose_model(self, name: str) -> ServedModel:
-        self._model = self.runtime.model(name)
-        self.runtime.models.acquire(self._model)
-        return self._model
+        """The request has the model's deadline and priority, unless `prefer` then gives others."""
+        model = self._model = self.runtime.model(name)
+        self.runtime.models.acquire(model)
+        self._deadline_s = model.deadline_s
+        self.memory.change_priority(model.config.priority)
+        return model
 
-    def hold(self, size: int) -> None:
-        """Counts these bytes against the memory budget until the request ends."""
-        self.runtime.budget.take(size, self._held)
-        self._held += size
+    def prefer(self, deadline_ms: float | None, priority: int | None) -> None:
+        if deadline_ms:
+            self._deadline_s = deadline_ms / 1000
+        if priority:
+            self.memory.change_priority(priority)
+
+    async def take_turn(self) -> None:
+        """Before the work of receiving a payload. The wait counts against the deadline."""
+        if (turn := self.runtime.intake.enter(self.memory.priority, self._deadline_s)) is not None:
+            await turn
+            self._waited_s = time.monotonic() - self._arrived
 
     def mark_arrival(self) -> None:
         """The deadline counts from now, and not from this object's making."""
-        self._arrived = time.monotonic()
+        self._arrived = time.monotonic() - self._waited_s
 
-    async def run(
-        self,
-        payload: Payload,
-        options: Options,
-        deadline_ms: float | None = None,
-        priority: int | None = None,
-        sender_leaves: Callable[[], Awaitable[object]] | None = None,
-    ) -> RequestRecord:
-        """Returns a record that has its result. If `sender_leaves` returns first, the work is dropped."""
-        model = self._model
+    def abandon(self) -> None:
+        """The sender has left, so the work is dropped unless it is already running."""
+        self._abandoned = True
+        if self._record is not None:
+            self.runtime.dispatcher.abandon(self._record)
+
+    async def run(self, payload: Payload, options: Options) -> RequestRecord:
+        """Returns a record that has its result."""
+        model, memory = self._model, self.memory
         assert model is not None
+        if self._abandoned:
+            raise client_left()
         check_payload(payload, model.plan)
-        deadline = self._arrived + (model.deadline_s if deadline_ms is None else deadline_ms / 1000)
-        megapixels = self._hold_decoded(payload)
-        record = RequestRecord(
-            model.name, self._arrived, deadline, priority or model.config.priority, payload, options, megapixels
-        )
+        record = RequestRecord(model.name, self._arrived, self._arrived + self._deadline_s, memory.priority)
+        if not isinstance(payload, Tensors):
+            self._expect_image(payload, model, record)
+        record.handle, record.memory, record.options = handle_of(payload, memory.share), memory, options
         self._record, dispatcher = record, self.runtime.dispatcher
-        settled = dispatcher.submit(record)
-        if sender_leaves is not None and not settled.done():
-            departure = asyncio.ensure_future(sender_leaves())
-            departure.add_done_callback(lambda _: None if settled.done() else dispatcher.abandon(record))
-            try:
-                await settled
-            finally:
-                departure.cancel()
-        await settled
+        memory.on_give_way = lambda _: dispatcher.drop_unless_started(record)
+        await dispatcher.submit(record)
         if record.error is not None:
             raise record.error
         return record
 
-    def _hold_decoded(self, payload: Payload) -> float | None:
-        """Returns the image's megapixels."""
-        if isinstance(payload, Tensors):
-            self.hold(sum(array.nbytes for array in payload.arrays.values()))
-            return None
-        header = read_header(payload.data) if isinstance(payload, EncodedImage) else payload
-        pixels, most = header.width * header.height, self.limits.max_megapixels
-        if pixels > most * 1e6:
+    def _expect_image(self, image: EncodedImage | RawFrame, model: ServedModel, record: RequestRecord) -> None:
+        header = read_header(image.data) if isinstance(image, EncodedImage) else image
+        record.megapixels, most = header.width * header.height / 1e6, self.limits.max_megapixels
+        if record.megapixels > most:
             raise RequestError(
                 "image_too_large",
                 f"The image is {header.width}x{header.height}, over the limit of {most:g} megapixels. "
                 "Scale it down, or raise limits.max_megapixels.",
             )
-        is_shallow = isinstance(header, RawFrame) or header.format == "jpeg"
-        self.hold(pixels * (_DECODED_BYTES_PER_PIXEL if is_shallow else _DEEPEST_BYTES_PER_PIXEL))
-        return pixels / 1e6
+        record.image_format = header.pixel_format if isinstance(header, RawFrame) else header.format
+        devices = model.devices
+        self.memory.hold_decoded(decoded_bytes(header), devices, self.runtime.decoders * len(devices))
+
+
+def _as_request_error(raised: BaseException | None) -> RequestError | None:
+    if raised is None or isinstance(raised, RequestError):
+        return raised
+    if isinstance(raised, InputError):
+        return RequestError.from_input(raised)
+    if isinstance(raised, MemoryError):
+        log.error("The front ran out of memory for a request.")
+        return out_of_memory()
+    # Only for the count: whoever sent the request gets the exception itself.
+    return None if isinstance(raised, asyncio.CancelledError) else RequestError("internal", repr(raised))

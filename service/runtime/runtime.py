@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
 
 from engines.images import kernels
 from service.admission.interface import Replica, SchedulerSettings, deadline_of
@@ -18,7 +20,7 @@ from service.config.validation import suggest
 from service.lanes.lane import Lane
 from service.lanes.messages import LaneModel, LaneSpec
 from service.models.estimates import CostSources
-from service.models.placement import Placement, place
+from service.models.placement import Placement, place, repair
 from service.models.registry import (
     ModelRegistry,
     ServedModel,
@@ -28,13 +30,16 @@ from service.runtime.budget import MemoryBudget
 from service.runtime.counts import RequestCounts
 from service.runtime.dispatcher import Dispatcher
 from service.runtime.errors import RequestError
+from service.runtime.intake import Intake, RefusalPacer
 from service.runtime.records import RequestRecord
 from service.telemetry.board import read_board
 from service.telemetry.memory_load import BandwidthReading, MemoryLoad
 
 log = logging.getLogger("abreast")
 
-_MOST_DECODERS = 4  # a lane's threads share one GIL, so more gain nothing
+Returned = TypeVar("Returned")
+
+_MOST_DECODERS = 8  # a lane's threads share one GIL, which more would only wait for
 _BANDWIDTH_INTERVAL_S = 0.5
 _BOARD_INTERVAL_S = 10.0
 
@@ -54,19 +59,23 @@ class Runtime:
         self.lanes: dict[str, Lane] = {}
         self.costs = CostSources()
         self.budget = MemoryBudget(config.limits.max_held_mb)
+        self.intake = Intake()
+        self.refusal_pacer = RefusalPacer()
+        self.decoders = 1  # images that each lane decodes at once
         self.request_counts = RequestCounts(config.models)
         self.bandwidth = BandwidthReading(None, "none", "The counter has not been read yet.")
         # They hear of each request to a known model, as it ends.
         self.listeners: list[Callable[[RequestRecord], None]] = [self.request_counts.count]
         self._background: list[asyncio.Task[None]] = []
         self._closing = ExitStack()
+        self._closing.callback(self.budget.pool.close)
 
     async def start(self) -> None:
         if reason := kernels.absence():
             log.warning("%s", reason)
-        placements = await _place_in_background(self.config)
+        placements = await _in_background(partial(place, self.config))
         labels = {each.name: labels_for(each.name, each.artifact.plan, each.config.labels) for each in placements}
-        workers = await self._start_lanes(placements)
+        await self._start_lanes(placements)
         for device, lane in self.lanes.items():  # one at a time, so that each is timed alone
             self.costs.warm_up |= {Replica(name, device): stages for name, stages in (await lane.measure()).items()}
         await self._read_board()  # the counters may have arrived during a build of minutes
@@ -74,7 +83,7 @@ class Runtime:
         self.costs.use_found_profile()
         admission = self.config.admission
         settings = SchedulerSettings(
-            admission.policy, admission.max_queue, admission.budget_gbps, workers, grant_ahead=True
+            admission.policy, admission.max_queue, admission.budget_gbps, self.decoders, grant_ahead=True
         )
         self.scheduler = Scheduler([], self.costs.estimates([], self.board), settings, time.monotonic)
         self.dispatcher = Dispatcher(self.scheduler, self.lanes, drops_late_work=admission.policy != "fifo")
@@ -137,25 +146,28 @@ class Runtime:
     def is_ready(self, model: ServedModel) -> bool:
         return any(self.lanes[device].state == "ready" for device in model.devices)
 
-    async def _start_lanes(self, placements: list[Placement]) -> int:
-        """Returns how many images each lane decodes at once."""
+    async def _start_lanes(self, placements: list[Placement]) -> None:
         devices = list(dict.fromkeys(placement.device for placement in placements))
         cores = len(os.sched_getaffinity(0))
-        workers = max(1, min(_MOST_DECODERS, -(-cores // len(devices))))
+        self.decoders = max(1, min(_MOST_DECODERS, -(-cores // len(devices))))
         cpu_threads = max(1, cores // max(1, sum(device.kind == "cpu" for device in devices)))
         server = self.config.server
         for device in devices:
-            models = tuple(
-                LaneModel(each.name, each.artifact, each.config.reduced_decode)
-                for each in placements
-                if each.device == device
+            own = [each for each in placements if each.device == device]
+            models = tuple(LaneModel(each.name, each.artifact, each.config.reduced_decode) for each in own)
+            spec = LaneSpec(
+                device,
+                models,
+                self.decoders,
+                cpu_threads,
+                server.device_timeout_s,
+                server.log_format,
+                self.budget.pool.fd,
             )
-            spec = LaneSpec(device, models, workers, cpu_threads, server.device_timeout_s, server.log_format)
-            self.lanes[str(device)] = Lane(spec)
+            self.lanes[str(device)] = Lane(spec, partial(_in_background, partial(repair, own)))
         for outcome in await asyncio.gather(*(lane.start() for lane in self.lanes.values()), return_exceptions=True):
             if outcome is not None:
                 raise outcome
-        return workers
 
     async def _read_board(self) -> None:
         self.board = (await asyncio.to_thread(read_board)).filled_from(self.board)
@@ -195,16 +207,16 @@ class Runtime:
             )
 
 
-def _place_in_background(config: Config) -> "asyncio.Future[list[Placement]]":
+def _in_background(function: Callable[[], Returned]) -> "asyncio.Future[Returned]":
     """On a daemon thread, so that a signal need not wait out a build of minutes."""
-    placed: Future[list[Placement]] = Future()
-    placed.set_running_or_notify_cancel()
+    ended: Future[Returned] = Future()
+    ended.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            placed.set_result(place(config))
+            ended.set_result(function())
         except Exception as error:
-            placed.set_exception(error)
+            ended.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    return asyncio.wrap_future(placed)
+    return asyncio.wrap_future(ended)

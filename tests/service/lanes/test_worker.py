@@ -1,36 +1,219 @@
+"""The lane's threads around a fake engine, a fake clock and a decoder that waits until it is told to end."""
+
 import math
+import os
+import queue
 import socket
 import threading
-from contextlib import nullcontext
-from types import SimpleNamespace
+from collections import defaultdict
+from unittest.mock import Mock
 
+import pytest
+
+from engines.core.errors import InputError, ModelError
 from engines.core.payloads import EncodedImage, Options
-from service.lanes.messages import Drop, Grant, Prepared, Skipped, Stop, SubmitJob
+from service.lanes.handles import handle_of
+from service.lanes.messages import (
+    Done,
+    Drop,
+    Finished,
+    Grant,
+    Prepared,
+    Queued,
+    Rejected,
+    Released,
+    Skipped,
+    Started,
+    Stop,
+    SubmitJob,
+)
+from service.lanes.models import LoadedModel
 from service.lanes.worker import Worker
 from service.processes.channel import Channel
+from service.processes.shared_memory import SharedPool, SharedReader
+
+RUN_S = 0.02
 
 
-def test_a_job_dropped_in_the_decoder_still_tells_how_long_that_took():
-    decoding, may_end = threading.Event(), threading.Event()
+class FakeLane:
+    """The processor and the engine. A payload that starts with `slow` stays in the decoder until it is let go."""
 
-    def prepare(payload):
-        decoding.set()
-        return may_end.wait(60)
+    queue_depth = 2
 
-    model = SimpleNamespace(processor=SimpleNamespace(prepare=prepare), free_slots=[])
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
+    def __init__(self, decoders):
+        self.now = 100.0
+        self.runs = queue.Queue()  # what each `wait` does: seconds to take, or an error to raise
+        self.decoding = defaultdict(threading.Event)
+        self.may_end = defaultdict(threading.Event)
+        self.submitted, self.errors, self.heard = [], {}, []
+        self.model = LoadedModel(None, self, self, [[None] for _ in range(4)], run_s=RUN_S)
+        self.watchdog = Mock()
+        self._pool = SharedPool()
+        self._sockets = ours, theirs = socket.socketpair()
         ours.settimeout(60)
-        front = Channel(ours)
-        worker = Worker({"a": model}, Channel(theirs), SimpleNamespace(host_step=nullcontext), decoders=1)
-        thread = threading.Thread(target=worker.run, daemon=True)
-        thread.start()
-        front.send(SubmitJob(7, "a", EncodedImage(b""), Options(), 1, math.inf), Grant(7))
-        assert decoding.wait(60)
-        front.send(Drop(7))
-        assert isinstance(front.receive(), Skipped)
-        may_end.set()
-        report = front.receive()
-        front.send(Stop())
-        thread.join(60)
-    assert isinstance(report, Prepared) and report.id == 7 and report.prepare_s > 0
+        self.front = Channel(ours)
+        memory = SharedReader(self._pool.fd)
+        worker = Worker({"a": self.model}, Channel(theirs), memory, self.watchdog, decoders, lambda: self.now)
+        self._thread = threading.Thread(target=worker.run, daemon=True)
+        self._thread.start()
+
+    def prepare(self, payload):
+        name = bytes(payload.data).decode()
+        self.decoding[name].set()
+        if name.startswith("slow"):
+            assert self.may_end[name].wait(60)
+        if name in self.errors:
+            raise self.errors[name]
+        return name
+
+    def load(self, prepared, slot, options):
+        slot[0] = prepared
+
+    def finish(self, prepared, slot, options):
+        return slot[0]
+
+    def submit(self, slot):
+        self.submitted.append(slot[0])
+
+    def wait(self, slot):
+        if isinstance(run := self.runs.get(timeout=60), Exception):
+            raise run
+        self.now += run
+
+    def offer(self, id, name, priority=2, deadline=math.inf):
+        self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
+        buffer = self._pool.acquire(len(name))
+        buffer.view[:] = name.encode()
+        handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
+        self.front.send(SubmitJob(id, "a", handle, Options(), priority, deadline))
+
+    def run(self, id, name, *runs, **options):
+        for run in runs:
+            self.runs.put(run)
+        self.offer(id, name, **options)
+        self.front.send(Grant(id))
+
+    def hear(self, kind, id):
+        while not (found := [each for each in self.heard if type(each) is kind and each.id == id]):
+            self.heard += self.front.receive_batch()
+        return found[0]
+
+    def story(self, id):
+        return [type(each) for each in self.heard if each.id == id]
+
+    def close(self):
+        for event in self.may_end.values():
+            event.set()
+        self.front.send(Stop())
+        self._thread.join(60)
+        assert len(self.model.free_slots) == 4
+        os.close(self._pool.fd)
+        for each in self._sockets:
+            each.close()
+
+
+@pytest.fixture
+def lane():
+    lane = FakeLane(decoders=1)
+    yield lane
+    lane.close()
+
+
+def test_a_job_is_reported_step_by_step_with_its_own_payload(lane):
+    lane.run(1, "one", RUN_S)
+    assert lane.hear(Done, 1).result == "one"
+    assert lane.story(1) == [Prepared, Started, Finished, Done]
+    assert lane.hear(Finished, 1).run_s == pytest.approx(RUN_S)
+
+
+def test_jobs_run_in_the_order_of_their_grants_and_never_without_one(lane):
+    for id, name in enumerate(("a", "b", "c")):
+        lane.offer(id, name)
+        lane.hear(Prepared, id)
+    for id in (2, 0):
+        lane.runs.put(RUN_S)
+        lane.front.send(Grant(id))
+        lane.hear(Done, id)
+    lane.front.send(Drop(1))
+    lane.hear(Skipped, 1)
+    assert lane.submitted == ["c", "a"]
+
+
+def test_a_job_past_its_deadline_never_reaches_the_device(lane):
+    lane.run(1, "late", deadline=lane.now - 1)
+    assert not lane.hear(Skipped, 1).still_read
+    assert lane.submitted == []
+
+
+@pytest.mark.parametrize("error", [None, InputError("It is cut.", "damaged_image")])
+def test_a_job_dropped_in_the_decoder_keeps_its_memory_until_the_decoder_has_done(lane, error):
+    lane.errors = {"slow": error} if error else {}
+    lane.run(7, "slow")
+    assert lane.decoding["slow"].wait(60)
+    lane.front.send(Drop(7))
+    assert lane.hear(Skipped, 7).still_read
+    lane.now += 3
+    lane.may_end["slow"].set()
+    lane.hear(Released, 7)
+    assert lane.story(7) == ([Skipped, Released] if error else [Skipped, Prepared, Released])
+    assert error or lane.hear(Prepared, 7).prepare_s == 3
+
+
+def test_lower_priority_in_the_decoders_keeps_only_its_equals_waiting(lane):
+    for id, priority in enumerate((3, 2)):
+        lane.offer(id, f"slow {priority}", priority)
+        assert lane.decoding[f"slow {priority}"].wait(60)
+    lane.offer(2, "equal", priority=2)
+    lane.run(3, "urgent", RUN_S, priority=1)
+    lane.hear(Done, 3)
+    assert not lane.decoding["equal"].is_set()
+    lane.may_end["slow 2"].set()
+    lane.hear(Prepared, 2)
+    lane.front.send(Drop(0), Drop(1), Drop(2))
+    lane.hear(Skipped, 2)
+
+
+def test_a_job_behind_another_is_announced_before_the_driver_gets_it(lane):
+    lane.model.run_s = 1000  # so that the device's thread waits for the second job
+    lane.offer(2, "second")
+    lane.hear(Prepared, 2)
+    lane.run(1, "first")
+    lane.hear(Started, 1)
+    lane.front.send(Grant(2))
+    lane.hear(Queued, 2)
+    lane.runs.put(RUN_S)
+    lane.runs.put(RUN_S)
+    lane.hear(Done, 1)
+    lane.hear(Done, 2)
+    assert lane.story(2) == [Prepared, Queued, Started, Finished, Done]
+    assert lane.hear(Started, 2).at == lane.hear(Finished, 1).at
+
+
+def test_one_stall_changes_no_estimate_and_a_lasting_change_does(lane):
+    def limits(first, runs):
+        lane.watchdog.reset_mock()
+        for id, run_s in enumerate(runs, first):
+            lane.run(id, "frame", run_s)
+            lane.hear(Done, id)
+        return [call.args[0] for call in lane.watchdog.device_started.call_args_list]
+
+    assert limits(0, [RUN_S, 0.05, 0.00128, *[RUN_S] * 15]) == pytest.approx([RUN_S] * 18)
+    assert limits(100, [2 * RUN_S] * 13)[-1] == pytest.approx(2 * RUN_S)
+
+
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [
+        (InputError("No such index.", "bad_tensor"), InputError),
+        (MemoryError(), MemoryError),
+        (ModelError("It failed."), type(None)),
+    ],
+)
+def test_a_failure_says_whose_it_is_and_the_lane_goes_on(lane, caplog, error, told):
+    lane.errors["bad"] = error
+    lane.run(1, "bad")
+    lane.run(2, "good", error)
+    assert [type(lane.hear(Rejected, id).error) for id in (1, 2)] == [told, told]
+    assert len(caplog.records) == (0 if told is InputError else 2)
+    lane.run(3, "good", RUN_S)
+    assert lane.hear(Done, 3).result == "good"
