@@ -50,9 +50,18 @@ def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {read_board().name}, Python {platform.python_version()}"
 
 
+def _seconds_in(stat: Path) -> float:
+    return sum(map(int, stat.read_text().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
 def own_cpu_seconds(pid: int) -> float:
-    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
-    return ticks / os.sysconf("SC_CLK_TCK")
+    """Without the threads that stand in for a DLA's cores, whose work a DLA would do."""
+    stand_ins = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):
+            if (thread / "comm").read_text().strip() == "standin-dla":
+                stand_ins.append(_seconds_in(thread / "stat"))
+    return _seconds_in(Path(f"/proc/{pid}/stat")) - sum(stand_ins)
 
 
 def cpu_seconds(pid: int) -> float:

@@ -41,7 +41,7 @@ from tests.servers import Server, serving
 GENERATORS = 4
 CLIENTS, CONNECTIONS = 32, 480  # of all generators together
 SECONDS = 3
-LOADS = (0.8, 2, 4, 10)  # times the capacity
+LOADS = (0.8, 2, 10)  # times the capacity
 DEADLINE_MS = 100
 
 

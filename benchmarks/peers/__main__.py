@@ -4,7 +4,8 @@
 
 Every server has two engines that replay recorded outputs after 3.82 ms; no DLA runs. Each peer is tried in several
 settings. Its fastest, and the one that needs the least CPU, then take turns with Abreast. The peers are installed into
-the user's cache on first use.
+the user's cache on first use. The peers' engines only sleep, so the threads of Abreast's stand-in DLA are not counted
+in its CPU time either.
 """
 
 import statistics

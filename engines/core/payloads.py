@@ -1,7 +1,9 @@
 """What goes into a model and what comes out."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from engines.core.tensors import Array
 
@@ -47,6 +49,19 @@ class ImageResult:
 
     width: int
     height: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Small arrays as bytes, since NumPy's own pickling takes longer than writing the reply."""
+        values = vars(self).values()
+        fields = [
+            (each.shape, each.dtype.str, each.tobytes()) if type(each) is np.ndarray else [each] for each in values
+        ]
+        return _unpickle_result, (type(self), fields)
+
+
+def _unpickle_result(kind: type[ImageResult], fields: list[Any]) -> ImageResult:
+    values: list[Any] = [np.ndarray(*each) if type(each) is tuple else each[0] for each in fields]
+    return kind(*values)
 
 
 @dataclass(frozen=True)

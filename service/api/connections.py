@@ -221,10 +221,9 @@ class LimitedProtocol(HttpToolsProtocol):
             if self.parser.get_method() == b"CONNECT":  # an upgrade with no header to leave out
                 raise httptools.HttpParserError
             return
-        if self in self._over_limit:
-            if self.url.partition(b"?")[0].decode("latin-1") not in PROBES:
-                self._turn_away(self._no_room())
-                raise httptools.HttpParserError  # stops the parser
+        if self in self._over_limit and self.url.partition(b"?")[0].decode("latin-1") not in PROBES:
+            self._turn_away(self._no_room())
+            raise httptools.HttpParserError  # stops the parser
         super().on_headers_complete()
         headers = dict(self.headers)
         length = None if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))

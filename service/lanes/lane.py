@@ -76,7 +76,7 @@ class Lane(asyncio.Protocol):
     def send(self, *messages: object) -> None:
         """In one write, and so with one wake-up of the lane."""
         if self._transport is not None and not self._transport.is_closing():
-            self._transport.writelines(encode(messages))
+            self._transport.write(encode(messages))
 
     def lend(self, job: int, give_back: Callable[[], None]) -> None:
         """`give_back` is called once the process can no longer read the job's shared memory."""

@@ -8,6 +8,7 @@ from engines.core.payloads import Options, Result
 from engines.core.plan import Artifact
 from engines.tasks.warm_up import StageTimes
 from service.lanes.handles import Handle
+from service.processes.channel import send_compactly
 
 HEARTBEAT_S = 0.25
 
@@ -119,3 +120,6 @@ class Failed(NamedTuple):
 
     reason: str
     device_at_fault: bool
+
+
+send_compactly(SubmitJob, Grant, Prepared, Queued, Started, Finished, Done)

@@ -10,9 +10,24 @@ from typing import Any
 _LENGTH = struct.Struct("<Q")
 
 
-def encode(messages: tuple[object, ...]) -> tuple[bytes, bytes]:
-    body = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(body)), body
+_compact_kinds: dict[str, type[tuple[Any, ...]]] = {}
+_compact_names: dict[type, str] = {}
+
+
+def send_compactly(*kinds: type[tuple[Any, ...]]) -> None:
+    """These named tuples will cross as plain ones, which is several times as fast. Both sides must have said so."""
+    for kind in kinds:
+        _compact_kinds[kind.__name__], _compact_names[kind] = kind, kind.__name__
+
+
+def encode(messages: tuple[Any, ...]) -> bytes:
+    plain = [(name, each[:]) if (name := _compact_names.get(type(each))) else (None, each) for each in messages]
+    body = pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+def _decode(body: bytes | bytearray) -> list[Any]:
+    return [tuple.__new__(_compact_kinds[name], each) if name else each for name, each in pickle.loads(body)]
 
 
 class MessageDecoder:
@@ -28,7 +43,7 @@ class MessageDecoder:
             end = _LENGTH.size + _LENGTH.unpack_from(pending)[0]
             if len(pending) < end:
                 return
-            messages = pickle.loads(pending[_LENGTH.size : end])
+            messages = _decode(pending[_LENGTH.size : end])
             del pending[:end]
             yield from messages
 
@@ -42,7 +57,7 @@ class Channel:
         self._sending = threading.Lock()
 
     def send(self, *messages: object) -> None:
-        data = b"".join(encode(messages))
+        data = encode(messages)
         with self._sending:
             self._connection.sendall(data)
 
@@ -53,7 +68,7 @@ class Channel:
 
     def receive_batch(self) -> Any:
         """Raises EOFError once the other side has gone."""
-        return pickle.loads(self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0]))
+        return _decode(self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0]))
 
     def close(self) -> None:
         self._reader.close()

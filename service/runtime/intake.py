@@ -11,9 +11,9 @@ from service.runtime.errors import RequestError
 _ARRIVALS_A_PASS = 4  # of the event loop. Between two passes the lanes are heard and answers are written
 _WAIT_SHARE = 0.25  # of a deadline. The rest is for the upload, the queue and the work
 # Of the front's time, the refusals of one priority get what other requests leave of the first share, or the second.
-_BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.6, 0.15
+_BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.6, 0.1
 _REFUSAL_BURST_S = 0.05
-_LONGEST_HOLD_S = 1.0  # the least that Retry-After can say, so no longer than a client was going to wait
+_LONGEST_HOLD_S = 2.0  # well within the timeouts of proxies
 _COST_SAMPLE = 64  # requests
 
 
