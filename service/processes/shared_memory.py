@@ -33,7 +33,7 @@ class SharedBuffer:
         """None unless `part` lies within this buffer."""
         if part is self.view:
             return self.offset, len(part)
-        if part.obj is not self.view.obj or not part or not self.view:
+        if part.readonly or not part or not self.view:
             return None
         start = _address(part) - _address(self.view)
         return (self.offset + start, len(part)) if 0 <= start <= len(self.view) - len(part) else None
