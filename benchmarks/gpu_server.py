@@ -84,7 +84,7 @@ def together(pool: Executor, loop: Callable[..., list[Reply]], *arguments: objec
 
 def capacity(server: Server, pool: Executor, messages: list[Message], limit: float, target: float) -> list[Reply]:
     pids = server.process.pid, server.lanes()["gpu"]["pid"]
-    closed_loop(server.url, messages, 8, 0.5)
+    closed_loop(server.url, messages, 8, 0.3)
     before = [own_cpu_seconds(pid) for pid in pids]
     replies, busy = together(pool, closed_loop, server.url, messages, CLIENTS // GENERATORS, SECONDS)
     served = [reply for reply in replies if reply.status == 200]

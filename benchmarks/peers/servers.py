@@ -78,7 +78,8 @@ def triton(images: Sequence[bytes], instances: int) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as repository:
         Path(repository, "yolo", "1").mkdir(parents=True)
         shutil.copy(HERE / "triton_model.py", Path(repository, "yolo", "1", "model.py"))
-        Path(repository, "yolo", "1", "benchmarks").symlink_to(HERE.parent)  # the back end ignores PYTHONPATH
+        for package in ("benchmarks", "engines"):  # the back end ignores PYTHONPATH
+            Path(repository, "yolo", "1", package).symlink_to(ROOT / package)
         Path(repository, "yolo", "config.pbtxt").write_text(
             'backend: "python"\nmax_batch_size: 0\n'
             'input { name: "image" data_type: TYPE_UINT8 dims: [-1] }\n'

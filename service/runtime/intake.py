@@ -11,10 +11,12 @@ from service.runtime.errors import RequestError
 _ARRIVALS_A_PASS = 4  # of the event loop. Between two passes the lanes are heard and answers are written
 _WAIT_SHARE = 0.25  # of a deadline. The rest is for the upload, the queue and the work
 # Of the front's time, the refusals of one priority get what other requests leave of the first share, or the second.
-_BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.6, 0.1
-_REFUSAL_BURST_S = 0.05
+_BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.25, 0.1
+_REFUSAL_BURST = 32  # so many in a row are never held
+_MOST_REQUEST_S = 0.002  # on a quiet server, most of the CPU time is not that of requests
 _LONGEST_HOLD_S = 2.0  # well within the timeouts of proxies
-_COST_SAMPLE = 64  # requests
+# A pace that followed each burst would release its refusals as a burst again.
+_SAMPLE_REQUESTS, _SAMPLE_S = 64, 2.0
 
 
 class Intake:
@@ -73,18 +75,18 @@ class RefusalPacer:
     def __init__(self, cpu_clock: Callable[[], float] = time.thread_time) -> None:
         self._cpu_clock = cpu_clock
         self._interval_s = 0.0
-        self._sample_began: tuple[float, float] | None = None  # by the clock, and by the CPU's
+        self._sample_began: tuple[float, float] = (0.0, 0.0)  # by the clock, and by the CPU's
         self._requests = self._refusals = 0
         self._next_at: dict[int, float] = {}
 
     def count_request(self, now: float) -> None:
         """Of any ending. A refusal is taken to cost what requests have lately cost on average."""
         self._requests += 1
-        if self._requests < _COST_SAMPLE:
+        if self._requests < _SAMPLE_REQUESTS or (self._interval_s and now < self._sample_began[0] + _SAMPLE_S):
             return
         began, self._sample_began = self._sample_began, (now, self._cpu_clock())
-        if began is not None and now > began[0]:
-            request_s = (self._sample_began[1] - began[1]) / self._requests
+        if 0 < began[0] < now:
+            request_s = min(_MOST_REQUEST_S, (self._sample_began[1] - began[1]) / self._requests)
             others = (self._requests - self._refusals) * request_s / (now - began[0])
             self._interval_s = request_s / max(_LEAST_REFUSAL_SHARE, _BUSY_SHARE - others)
         self._requests = self._refusals = 0
@@ -92,6 +94,6 @@ class RefusalPacer:
     def hold_s(self, priority: int, now: float) -> float:
         """How long to keep this refusal from its client."""
         self._refusals += 1
-        due = max(self._next_at.get(priority, 0.0), now - _REFUSAL_BURST_S)
+        due = max(self._next_at.get(priority, 0.0), now - _REFUSAL_BURST * self._interval_s)
         self._next_at[priority] = min(due + self._interval_s, now + _LONGEST_HOLD_S)
         return max(0.0, due - now)

@@ -38,6 +38,6 @@ def holds(per_second, seconds):
 
 
 def test_refusals_wait_only_in_a_storm_and_only_those_of_its_priority():
-    assert max(holds(500, 3)[0]) == 0
+    assert max(holds(200, 5)[0]) == 0
     in_a_storm, of_another = holds(900, 8)
     assert (in_a_storm[-1], of_another) == (pytest.approx(2, abs=0.01), 0)
