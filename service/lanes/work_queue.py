@@ -56,6 +56,9 @@ class WorkQueue:
         item.granted = True
         self._granted.append(item)
 
+    def granted_before(self, item: WorkItem) -> int:
+        return self._granted.index(item)
+
     def remove(self, item: WorkItem) -> None:
         del self.waiting[item.job.id]
         self._by_model[item.job.model].remove(item)

@@ -179,7 +179,7 @@ class Worker:
 
     def _is_next(self, item: WorkItem) -> bool:
         """Whether the device can take it as soon as it is loaded, so that its next message is not far off."""
-        return len(self._running) < item.model.engine.queue_depth
+        return len(self._running) + self._work.granted_before(item) < item.model.engine.queue_depth
 
     def _finish(self, item: WorkItem) -> None:
         assert item.slot is not None

@@ -121,9 +121,10 @@ def test_a_job_that_the_driver_had_queued_is_not_tried_on_the_replica(server, fo
     before = server.lanes()["dla:0"]
     (folder / "faults").write_text("0 hang once\n")
     with ThreadPoolExecutor(6) as pool:
-        with frozen(before["pid"]):  # so that two jobs are there when it wakes
+        with frozen(before["pid"]), frozen(server.lanes()["dla:1"]["pid"]):  # so that each finds a queue
             replies = [pool.submit(server.infer, "both", PICTURE) for _ in range(6)]
-            eventually(lambda: server.lanes()["dla:0"]["queue_depth"] >= 2)
+            eventually(lambda: sum(lane["queue_depth"] for lane in server.lanes().values()) == 6)
+            assert server.lanes()["dla:0"]["queue_depth"] >= 2
         eventually(lambda: sum(reply.done() for reply in replies) >= 2)
         os.kill(before["pid"], signal.SIGABRT)
         assert sorted(reply.result().status_code for reply in replies) == [200] * 4 + [503] * 2

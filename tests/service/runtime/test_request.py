@@ -42,7 +42,9 @@ def test_a_request_is_answered_counted_and_gives_its_memory_back():
             with pytest.raises(RequestError) as raised:
                 await boxes_found(runtime, "a", b"no image at all")
             assert raised.value.code == "unsupported_image"
-            assert runtime.request_counts.outcomes["a"] == {"on_time": 1, "invalid": 1}
+            with pytest.raises(ZeroDivisionError):
+                await boxes_found(runtime, "a", chosen=lambda: 1 / 0)
+            assert runtime.request_counts.outcomes["a"] == {"on_time": 1, "invalid": 1, "failed": 1}
             assert runtime.budget.held == 0
 
     asyncio.run(scenario())
