@@ -59,6 +59,7 @@ def triton(images: Sequence[bytes], instances: int) -> Iterator[Running]:
     """The image is a binary UINT8 tensor, which spares Triton the unpacking of BYTES."""
     home = VENV / "lib" / f"python{PYTHON}" / "site-packages" / "pytriton" / "tritonserver"
     stub = "triton_python_backend_stub"
+    (home / "backends" / "python" / stub).unlink(missing_ok=True)  # another Triton may be running it
     shutil.copy(home / "python_backend_stubs" / PYTHON / stub, home / "backends" / "python" / stub)
     (home / "backends" / "python" / stub).chmod(0o755)
 

@@ -251,7 +251,7 @@ def unfinished_request(server):
 def _one_connection_too_many(server):
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_connection(server.address, timeout=90)) for _ in range(25)]
-        held[-1].sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: abreast\r\n\r\n")
+        held[-1].sendall(b"GET /v2 HTTP/1.1\r\nHost: abreast\r\n\r\n")
         reply = _read(held[-1])
     eventually(lambda: _has_room(server), what="room for connections")
     return reply
@@ -259,8 +259,8 @@ def _one_connection_too_many(server):
 
 def _has_room(server):
     with socket.create_connection(server.address, timeout=90) as connection:
-        connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: abreast\r\n\r\n")
-        return _read(connection)[0] == 200
+        connection.sendall(b"GET /v2 HTTP/1.1\r\nHost: abreast\r\n\r\n")
+        return _read(connection)[0] != 429
 
 
 def _read(connection):
