@@ -23,7 +23,7 @@ class _Decodes:
         return size if len(self.sizes) < self._at_once else max(0, size - self.sizes[-self._at_once])
 
 
-class _Level:
+class _PriorityShare:
     """What the requests of one priority hold."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class MemoryBudget:
     def __init__(self, limit_mb: float) -> None:
         self.limit = limit_mb * MEGABYTE
         self.pool = SharedPool()
-        self.levels: dict[int, _Level] = {}
+        self.levels: dict[int, _PriorityShare] = {}
 
     @property
     def held(self) -> int:
@@ -83,7 +83,7 @@ class MemoryClaim:
         self.priority = priority
         self.on_give_way: Callable[[RequestError], None] | None = None
         self._budget = budget
-        self._level: _Level | None = None
+        self._level: _PriorityShare | None = None
         self._size = 0
         self._decode: tuple[_Decodes, int] | None = None
         self._buffers: list[SharedBuffer] = []
@@ -158,17 +158,17 @@ class MemoryClaim:
         if self.on_give_way is not None:
             self.on_give_way(refusal)
 
-    def _make_room(self, growth: int, size: int) -> _Level:
+    def _make_room(self, growth: int, size: int) -> _PriorityShare:
         level = self._join()
         self._budget.make_room(growth, self.priority, self._size + size)
         return level
 
-    def _join(self) -> _Level:
+    def _join(self) -> _PriorityShare:
         if self._displaced is not None:
             raise self._displaced
         if self._level is None:
             levels = self._budget.levels
-            self._level = levels.get(self.priority) or levels.setdefault(self.priority, _Level())
+            self._level = levels.get(self.priority) or levels.setdefault(self.priority, _PriorityShare())
             self._level.claims[self] = None
         return self._level
 
