@@ -10,6 +10,7 @@ from service.admission.costs import Memo, Mix, ReplicaCost
 from service.admission.interface import (
     CostEstimates,
     MixState,
+    Overlap,
     Replica,
     ReplicaState,
     ScheduledModel,
@@ -21,15 +22,16 @@ from service.admission.tracker import EXPIRY_S
 
 _READING_LIFE_S = 3.0
 _READING_GAIN = 0.5
+_OWN_DOUBT = 0.1  # of our own traffic: less than this unexplained is no sign of an outside load
 _FRESH_S = 1.0  # a replica that ran this recently has felt the outside load before the slow meter shows it
 _SOURCES = ("prior", "curve", "measured")
 
 
 class ContentionModel:
-    def __init__(self, estimates: CostEstimates, settings: SchedulerSettings, now: float) -> None:
-        self._settings = settings
+    def __init__(self, estimates: CostEstimates, settings: SchedulerSettings, overlap: Overlap, now: float) -> None:
+        self._takes_turns = overlap == "forbidden"
         self._priors = SlowdownPriors(estimates)
-        self.aware = settings.policy == "contention"
+        self.aware = overlap == "predicted"
         self.budget_gbps = settings.budget_gbps if self.aware else None
         self.outside_gbps: float | None = None
         self._read_at = now
@@ -59,7 +61,7 @@ class ContentionModel:
 
     def _note_limits(self) -> None:
         limited = self.budget_gbps is not None or any(cost.model.max_slowdown is not None for cost in self.costs)
-        self.may_exclude = self._settings.policy == "turns" or (self.aware and limited)
+        self.may_exclude = self._takes_turns or (self.aware and limited)
         self.couples_lanes = self.aware or self.may_exclude
 
     def harm(self, victim: ReplicaCost, other: ReplicaCost) -> float:
@@ -68,6 +70,9 @@ class ContentionModel:
         if victim.replica.device == other.replica.device or self.excluded[mask]:
             return 1.0
         return 1 - 1 / victim.slowdown[mask]
+
+    def interact(self, one: ReplicaCost, other: ReplicaCost) -> bool:
+        return self.harm(one, other) > 0 or self.harm(other, one) > 0
 
     def own_gbps(self, now: float) -> float:
         return self._own_gb.rate(now)
@@ -86,7 +91,7 @@ class ContentionModel:
         # Smoothed with its sign, so that the meter's lag behind our own traffic cancels out.
         gain = 1.0 if self.outside_gbps is None else _READING_GAIN
         self._unexplained_gbps += gain * (total_gbps - own_gbps - self._unexplained_gbps)
-        self._set_outside(max(0.0, self._unexplained_gbps), now)
+        self._set_outside(self._unexplained_gbps if self._unexplained_gbps > _OWN_DOUBT * own_gbps else 0.0, now)
 
     def revise(self, estimates: CostEstimates, now: float) -> None:
         """The machine is the same and only better known, so whatever live timings have shown stays predicted."""
@@ -140,7 +145,7 @@ class ContentionModel:
         members = [cost for cost in self.costs if cost.bit & mask]
         if len(members) < 2 or not self.may_exclude:
             return False
-        if self._settings.policy == "turns":
+        if self._takes_turns:
             return True
         demand = sum(cost.solo.demand_gbps for cost in members) + (self.outside_gbps or 0.0)
         if self.budget_gbps is not None and demand > self.budget_gbps:

@@ -1,6 +1,7 @@
 """What a request costs on one replica, learned from live timings."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,9 +14,12 @@ from service.admission.tracker import Tracker
 _MARGIN_DEVIATIONS = 3.4
 _MIX_DOUBT = {"measured": 0.1, "curve": 0.2, "prior": 0.4}  # relative deviation of a believed slowdown
 _TELLING_SHARE = 0.25  # of a run: what a briefer overlap seems to show is mostly the host's jitter
+# Noise is not taken for a slowdown, least of all where none was expected: the solo time absorbs it.
+_LEAST_SLOWDOWN, _LEAST_SURPRISE = 1.015, 1.06
 _SHOWN_GAIN = 0.05
 
 Value = TypeVar("Value")
+ImageKind = tuple[float | None, str | None]  # megapixels and format
 
 
 class Memo(dict[int, Value]):
@@ -60,7 +64,7 @@ class ReplicaCost:
         self.corrections = Corrections()
         self.handover = Tracker(0.0)  # from when it could start to when it does
         self.finish = Tracker(solo.finish_s)
-        self._prepare = Memo(lambda _: Tracker(solo.prepare_s))
+        self._prepare: defaultdict[tuple[int, str | None], Tracker] = defaultdict(lambda: Tracker(solo.prepare_s))
         self.predicted_slowdown = 1.0
         self.observed_slowdown: float | None = None
         self.refresh()
@@ -77,14 +81,15 @@ class ReplicaCost:
         spread = math.hypot(deviation, self.handover.deviation, self.finish.deviation)
         self.margin_s = self.finish.mean + _MARGIN_DEVIATIONS * spread
 
-    def preparation(self, megapixels: float | None) -> tuple[Tracker, float]:
-        """The tracker for images of about this size, and the factor from its unit to this image.
+    def preparation(self, image: ImageKind) -> tuple[Tracker, float]:
+        """The tracker for images of this format and about this size, and the factor from its unit to this image.
 
-        Sizes are learned apart, so that one client's huge images say nothing about another's small ones.
+        They are learned apart, so that one client's huge PNGs say nothing about another's small JPEGs.
         """
+        megapixels, image_format = image
         size = megapixels / self.solo.megapixels if megapixels and self.solo.megapixels else 1.0
         scale = max(size, 0.5 + size / 2)  # a small image still has to be resized to the model's input
-        return self._prepare[round(math.log2(scale) * 2)], scale
+        return self._prepare[round(math.log2(scale) * 2), image_format], scale
 
     def learn_run(self, run_s: float, exposure: Mapping[int, float], at: float, *, mixes: bool) -> None:
         """`exposure` holds the run's time beside each set of co-runners. Without `mixes`, solo time is blamed."""
@@ -94,21 +99,23 @@ class ReplicaCost:
         speed = sum(work.values())
         observed = max(run_s, 1e-6) / (self.solo_s * self.outside_slowdown)
         self._show(1 / speed, observed, shares)
+        surprising = observed * speed > _LEAST_SURPRISE
         mixed = {
             mask: done / speed
             for mask, done in work.items()
-            if mixes and mask != self.bit and shares[mask] > _TELLING_SHARE
+            if mixes and mask != self.bit and shares[mask] > _TELLING_SHARE and (surprising or self.slowdown[mask] > 1)
         }
         for mask in mixed:
             self.corrections.include(mask, _MIX_DOUBT[self.mixes[mask].source])
         self.corrections.add(observed * speed * math.exp(self.corrections.spread**2 / 2), mixed, at)
-        for mask in mixed:  # a co-runner never helps
-            self.corrections.rescale(mask, max(1.0, 1 / (self.mixes[mask].believed * self.corrections.factor(mask))))
+        for mask in mixed:  # a co-runner never helps by more than noise
+            learned = self.mixes[mask].believed * self.corrections.factor(mask)
+            self.corrections.rescale(mask, max(1.0, 1 / (_LEAST_SURPRISE * learned)))
         self.slowdown.clear()
         self.refresh()
 
-    def doubt(self, megapixels: float | None) -> None:
-        for estimate in (self.corrections, self.handover, self.finish, self.preparation(megapixels)[0]):
+    def doubt(self, preparation: Tracker) -> None:
+        for estimate in (self.corrections, self.handover, self.finish, preparation):
             estimate.doubt()
         self.refresh()
 
@@ -120,7 +127,9 @@ class ReplicaCost:
         self.refresh()
 
     def _predict(self, mask: int) -> float:
-        return max(1.0, self.mixes[mask].believed * self.corrections.factor(mask))
+        believed = self.mixes[mask].believed
+        slowdown = believed * self.corrections.factor(mask)
+        return slowdown if slowdown > (_LEAST_SLOWDOWN if believed > _LEAST_SLOWDOWN else _LEAST_SURPRISE) else 1.0
 
     def _show(self, predicted: float, observed: float, shares: Mapping[int, float]) -> None:
         self.predicted_slowdown = _smooth(self.observed_slowdown and self.predicted_slowdown, predicted)

@@ -20,8 +20,8 @@ def play_alone(now: float, queue: list[Job]) -> None:
 def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | None, first: Job | None = None) -> None:
     """Sets `start` and `end` of the jobs of several lanes. Consumes the lists.
 
-    Replicas whose mask is `excluded` take turns. Until `first` has ended, the other lanes start only what is granted
-    or outranks its priority.
+    Replicas whose mask is `excluded` take turns. Until `first` has ended, the other lanes start only what is granted,
+    more urgent or of its own stream.
     """
     idle = [queue for queue in queues if queue]
     busy: list[tuple[Job, list[Job]]] = []  # meanwhile a job's `end` holds the solo seconds that it has left
@@ -43,7 +43,7 @@ def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | Non
                         continue
                 if not job.granted and (
                     (excluded is not None and excluded[claimed | job.cost.bit])
-                    or (first is not None and job.lane is not first.lane and job.priority >= first.priority)
+                    or (first is not None and _yields_to(job, first))
                 ):
                     blocked.append(queue)
                     continue
@@ -82,6 +82,10 @@ def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | Non
         now += 1e-9  # so that rounding cannot leave the awaited event just ahead
     if idle:
         play_alone(now, idle[0])
+
+
+def _yields_to(job: Job, first: Job) -> bool:
+    return job.lane is not first.lane and job.rank > first.rank and job.stream is not first.stream
 
 
 def _left(job: Job) -> float:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 Policy = Literal["contention", "deadline", "turns", "fifo"]
 POLICIES: tuple[Policy, ...] = get_args(Policy)
+Overlap = Literal["predicted", "ignored", "forbidden"]  # how a policy treats devices that run at once
 
 _LEAST_DEFAULT_DEADLINE_S = 1.0
 _DEFAULT_DEADLINE_IN_SOLO_RUNS = 10
@@ -92,6 +93,7 @@ class JobSpec:
     deadline: float  # absolute
     priority: int
     megapixels: float | None = None
+    image_format: str | None = None
 
 
 @dataclass(frozen=True)

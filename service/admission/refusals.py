@@ -62,11 +62,12 @@ def harms(job: Job, victim: Job, late_s: float) -> Refusal:
     return Refusal("deadline" if same_lane else "bandwidth", message, max(late_s, job.cost.typical_s))
 
 
-def starved(job: Job, victim: Job) -> Refusal:
-    model = victim.cost.model.name
+def too_costly(job: Job, victim: Job) -> Refusal:
+    name, other, same_lane = job.cost.model.name, victim.cost.model.name, victim.lane is job.lane
+    how = "keep the device from" if same_lane else "take memory bandwidth from"
+    why = "has higher priority" if victim.priority < job.stream.priority else "would lose more than one request to it"
     message = (
-        f"A run of {job.cost.model.name} ({_ms(job.cost.typical_s)} on {job.lane.device}) fits in no gap between the "
-        f"requests for {model}, which has higher priority, and would make them late. Set min_rate on "
-        f"{job.cost.model.name}, or give {model} a longer deadline."
+        f"A run of {name} ({_ms(job.cost.typical_s)} on {job.lane.device}) would {how} {other}, which has too little "
+        f"time to spare and {why}. Set min_rate on {name}, or give {other} a longer deadline or fewer requests."
     )
-    return Refusal("deadline" if victim.lane is job.lane else "bandwidth", message, 1.0)
+    return Refusal("deadline" if same_lane else "bandwidth", message, 1.0)

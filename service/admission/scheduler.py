@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-from service.admission.admission_control import AdmissionControl
-from service.admission.dispatch_control import DispatchControl
 from service.admission.interface import (
     Admission,
     CostEstimates,
@@ -16,6 +14,7 @@ from service.admission.interface import (
     SchedulerSettings,
     Snapshot,
 )
+from service.admission.policies import SCHEDULING_POLICIES
 from service.admission.queues import Job
 from service.admission.state import SchedulerState
 
@@ -38,9 +37,10 @@ class Scheduler:
     ) -> None:
         self._clock = clock
         self.estimates = estimates
-        self._state = SchedulerState(estimates, settings, clock())
-        self._admission_control = AdmissionControl(self._state)
-        self._dispatcher = DispatchControl(self._state)
+        policy = SCHEDULING_POLICIES[settings.policy]
+        self._state = SchedulerState(estimates, settings, policy.overlap, clock())
+        self._admitter = policy.admitter(self._state)
+        self._dispatcher = policy.dispatcher(self._state)
         self._jobs: dict[int, Job] = {}
         self._finished: dict[int, Job] = {}  # until their replies are written
         self._given_up: dict[int, Job] = {}  # while a worker may have been decoding them
@@ -68,7 +68,7 @@ class Scheduler:
     def offer(self, request: JobSpec) -> Admission | Refusal:
         """Admits a request to the replica that will finish it first, or says why not. Call it before decoding."""
         now = self._now()
-        job = self._admission_control.consider(request, now)
+        job = self._admitter.consider(request, now)
         if isinstance(job, Refusal):
             return job
         lane = job.lane

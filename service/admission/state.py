@@ -5,9 +5,9 @@ import math
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
 from service.admission.forecast import play, play_alone
-from service.admission.interface import CostEstimates, ScheduledModel, SchedulerSettings
+from service.admission.interface import CostEstimates, Overlap, ScheduledModel, SchedulerSettings
 from service.admission.queues import Job, LaneQueue
-from service.admission.rates import RequestStream
+from service.admission.streams import RequestStream
 from service.admission.tracker import EXPIRY_S
 
 EXPECTED = -1  # the id of a job that has not arrived
@@ -16,9 +16,9 @@ EXPECTED = -1  # the id of a job that has not arrived
 class SchedulerState:
     """The lanes with their jobs, and the streams of requests that feed them."""
 
-    def __init__(self, estimates: CostEstimates, settings: SchedulerSettings, now: float) -> None:
+    def __init__(self, estimates: CostEstimates, settings: SchedulerSettings, overlap: Overlap, now: float) -> None:
         self.settings = settings
-        self.contention = ContentionModel(estimates, settings, now)
+        self.contention = ContentionModel(estimates, settings, overlap, now)
         self.lanes: dict[str, LaneQueue] = {}
         self.costs: dict[str, list[ReplicaCost]] = {}  # by model
         self.streams: dict[tuple[str, int], RequestStream] = {}
@@ -50,7 +50,21 @@ class SchedulerState:
         if not costs:
             return None
         cost = costs[0] if len(costs) == 1 else min(costs, key=lambda c: (self.lane_of(c).depth + 1) * c.typical_s)
-        return Job(EXPECTED, cost, self.lane_of(cost), stream.priority, at, at + stream.allowed_s, stream.megapixels)
+        return self.typical_job(stream, cost, at)
+
+    def typical_job(self, stream: RequestStream, cost: ReplicaCost, at: float) -> Job:
+        return Job(EXPECTED, cost, self.lane_of(cost), stream, at, at + stream.allowed_s, stream.image)
+
+    def lanes_beside(self, job: Job) -> list[LaneQueue]:
+        """The other lanes whose work matters to the job, or the job to it."""
+        if not self.contention.couples_lanes:
+            return []
+        lanes: list[LaneQueue] = []
+        for cost in self.contention.costs:
+            lane = self.lane_of(cost)
+            if lane is not job.lane and lane.depth and lane not in lanes and self.contention.interact(job.cost, cost):
+                lanes += [] if lane.stuck else [lane]
+        return lanes
 
     def play(self, now: float, queues: list[list[Job]], first: Job | None = None) -> None:
         """Sets the jobs' `start` and `end`, and leaves the lists as they are."""
@@ -64,14 +78,17 @@ class SchedulerState:
         """Credits the running jobs with their progress."""
         if to > self._advanced_to:
             if self.mask:
-                for lane in self.lanes.values():
-                    if lane.running is not None:
-                        _credit(lane.running, self.mask, to - self._advanced_to)
+                running = [lane.running for lane in self.lanes.values() if lane.running is not None]
+                for job in running:
+                    _credit(job, self.mask, to - self._advanced_to)
+                self._blame_lower_priority(running, to - self._advanced_to)
             self._advanced_to = to
 
     def start(self, job: Job, at: float) -> None:
         self.advance(at)
         job.lane.discard(job, at)
+        delays, priority = job.lane.delays, job.stream.priority
+        delays[priority] = max(0.0, min(delays.get(priority, 0.0), at - job.ready))
         self._switch(self.mask | job.cost.bit, at)
         job.lane.running, job.granted = job, True
         _credit(job, self.mask, self._advanced_to - at)
@@ -91,6 +108,22 @@ class SchedulerState:
         for lane in self.lanes.values():
             lane.transit.expire(now)
             lane.queue_delay = {key: lost for key, lost in lane.queue_delay.items() if now - lost.at < EXPIRY_S}
+
+    def _blame_lower_priority(self, running: list[Job], seconds: float) -> None:
+        """Adds up how far it sets higher priority back: by having its device, by slowing it, or by having it held."""
+        lowest = max([job.stream.priority for job in running])
+        for lane in self.lanes.values():
+            job, delays = lane.running, lane.delays
+            if job is not None:
+                priority, slowdown = job.stream.priority, job.cost.slowdown
+                for higher in delays:
+                    if higher < priority:
+                        delays[higher] += seconds
+                if priority < lowest:
+                    lower = sum([other.cost.bit for other in running if other.stream.priority > priority])
+                    delays[priority] += seconds * (1 - slowdown[self.mask & ~lower] / slowdown[self.mask])
+            elif lane.held is not None and (priority := lane.held.stream.priority) < lowest:
+                delays[priority] = delays.get(priority, 0.0) + seconds
 
     def _switch(self, mask: int, at: float) -> None:
         """News from a lane is a little old, so what the others were credited with since `at` is put right."""

@@ -104,8 +104,9 @@ class Dispatcher:
     def _offer(self, record: RequestRecord) -> Refusal | None:
         assert record.memory is not None
         record.id, record.prepared, record.queued = next(self._ids), False, False
+        terms = record.arrived, record.deadline, record.priority
         verdict = self._scheduler.offer(
-            JobSpec(record.id, record.model, record.arrived, record.deadline, record.priority, record.megapixels)
+            JobSpec(record.id, record.model, *terms, record.megapixels, record.image_format)
         )
         if isinstance(verdict, Refusal):
             return verdict

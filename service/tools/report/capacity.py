@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from service.admission.interface import POLICIES, Policy, ScheduledModel, SchedulerSettings
+from service.admission.interface import POLICIES, Policy, ScheduledModel
 from service.common.progress import ShareProgress
 from service.models.profiles import Part
 from service.tools.report.figures import Figures, ReplicaFigures
 from service.tools.report.words import number, round_down, setting
 from service.tools.simulator.simulation import simulate
-from service.tools.simulator.world import Arrivals, World
+from service.tools.simulator.world import AS_THE_SERVER, Arrivals, World
 
 ON_TIME = 0.99
 LEAD_SHARES = (0.25, 0.5, 0.75)  # of what the leading model can do alone
@@ -137,9 +137,8 @@ class _Search:
 
     def _holds(self, rates: Mapping[str, float], policy: Policy) -> bool:
         arrivals = {name: Arrivals("periodic", rate) for name, rate in rates.items()}
-        world = World(
-            self._scheduled, self._estimates, self._estimates, arrivals, self._seconds(rates), SchedulerSettings(policy)
-        )
+        settings = replace(AS_THE_SERVER, policy=policy)
+        world = World(self._scheduled, self._estimates, self._estimates, arrivals, self._seconds(rates), settings)
         outcome = simulate(replace(world, noise=self.noise, meter=False))
         return all(model.on_time_share >= ON_TIME for model in outcome.models.values())
 

@@ -12,15 +12,18 @@ class ModelledJob:
     request: JobSpec
     replica: Replica
     solo: SoloCost
+    prepare_s: float
+    left_s: float  # of its run, at full speed
+    finish_s: float
     prepared: bool = False
     withdrawn: bool = False
     started_at: float = 0.0
-    left_s: float = 0.0  # at full speed
 
 
 @dataclass(eq=False, slots=True)
 class ModelledLane:
-    idle_workers: float
+    workers: float
+    decoding: dict[int, int] = field(default_factory=dict)  # the priorities, by id
     unprepared: list[tuple[int, float, int, ModelledJob]] = field(default_factory=list)  # a heap, the most urgent first
     granted: list[ModelledJob] = field(default_factory=list)
     running: ModelledJob | None = None
@@ -28,6 +31,10 @@ class ModelledLane:
     pace: float = 1.0  # of the running job, with its slowdown
     ends_at: float = math.inf
     busy_s: float = 0.0
+
+    def has_worker_for(self, priority: int) -> bool:
+        """As in the server, lower priority keeps no decoder from higher."""
+        return sum(other <= priority for other in self.decoding.values()) < self.workers
 
 
 class ModelledDevices:

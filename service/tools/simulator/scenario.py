@@ -10,6 +10,7 @@ from engines.core.plan import Record
 from service.config.schema import AdmissionConfig, AnyCase, Count, DeadlineMs, DeviceName, OneOrMany, Priority
 from service.config.toml_files import read_toml
 from service.config.validation import suggest
+from service.tools.simulator.world import AS_THE_SERVER
 
 MOST_REQUESTS = 5_000_000  # about ten minutes of simulating
 
@@ -25,6 +26,9 @@ class ArrivalsTable(Record):
     per_second: Annotated[float, Field(ge=0, le=1_000_000)]
     streams: Annotated[int, Field(ge=0, le=100_000)] = 1
     burst: Annotated[int, Field(ge=1, le=100_000)] = 8
+    phases: Annotated[Literal["even", "random"], AnyCase] = "even"
+    drift: Annotated[float, Field(ge=0, le=0.5)] = 0
+    jitter_ms: Milliseconds = 0
 
 
 class BelievedTable(Record):
@@ -53,8 +57,8 @@ class ModelTable(Record):
 
 
 class AdmissionTable(AdmissionConfig):
-    prepare_workers: Count | None = None
-    grant_ahead: bool = False
+    prepare_workers: Count | None = AS_THE_SERVER.prepare_workers
+    grant_ahead: bool = AS_THE_SERVER.grant_ahead
 
 
 class ChangeTable(Record):

@@ -80,7 +80,8 @@ class Simulation:
         self._now = 0.0
         self._scheduler = Scheduler(world.models, world.estimates, world.settings, lambda: self._now)
         self._devices = ModelledDevices(world.truth, world.settings.prepare_workers)
-        self._chance = random.Random(world.seed)
+        # Each model has generators of its own, so that every policy meets the same load and the same noise.
+        self._noises = {model.name: random.Random(f"{world.seed} {model.name} noise") for model in world.models}
         self._order = itertools.count()
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._work: dict[int, ModelledJob] = {}
@@ -89,7 +90,7 @@ class Simulation:
     def run(self) -> SimulationResult:
         world, events, devices = self._world, self._events, self._devices
         for model in world.models:
-            if model.name in world.arrivals:  # with a generator of its own, so that every policy meets the same load
+            if model.name in world.arrivals:
                 self._await_arrival(
                     model, world.arrivals[model.name].times(random.Random(f"{world.seed} {model.name}"))
                 )
@@ -116,9 +117,9 @@ class Simulation:
     def _at(self, at: float, handle: Callable[[Any], None], argument: object) -> None:
         heapq.heappush(self._events, (at, next(self._order), handle, argument))
 
-    def _jittered(self, seconds: float, noise: float) -> float:
-        """Log-normal, so that a large noise has the long tail of real timings. The mean is `seconds`."""
-        return seconds * math.exp(self._chance.gauss(-noise * noise / 2, noise)) if noise else seconds
+    def _jitter(self, model: str, noise: float) -> float:
+        """Log-normal, so that a large noise has the long tail of real timings. The mean is 1."""
+        return math.exp(self._noises[model].gauss(-noise * noise / 2, noise)) if noise else 1.0
 
     def _tally(self, request: JobSpec) -> Tally:
         return self._tallies[request.model]
@@ -134,32 +135,34 @@ class Simulation:
         request = JobSpec(next(self._order), model.name, now, now + model.deadline_s, model.priority)
         tally = self._tally(request)
         tally.offered += 1
+        world = self._world
+        jitter = [self._jitter(model.name, noise) for noise in (world.host_noise, world.noise, world.host_noise)]
         answer = self._scheduler.offer(request)
         if isinstance(answer, Refusal):
             tally.refusals[answer.reason] += 1
             return
         replica = Replica(model.name, answer.device)
-        work = self._work[request.id] = ModelledJob(request, replica, self._world.truth.solo[replica])
+        solo = world.truth.solo[replica]
+        times = solo.prepare_s * jitter[0], solo.run_s * jitter[1], solo.finish_s * jitter[2]
+        work = self._work[request.id] = ModelledJob(request, replica, solo, *times)
         lane = self._devices.lanes[answer.device]
         urgency = (0, now) if self._world.settings.policy == "fifo" else (request.priority, request.deadline)
         heapq.heappush(lane.unprepared, (*urgency, request.id, work))
         self._feed_workers(lane)
 
     def _feed_workers(self, lane: ModelledLane) -> None:
-        while lane.idle_workers and lane.unprepared:
-            work = heapq.heappop(lane.unprepared)[-1]
+        while lane.unprepared and lane.has_worker_for(lane.unprepared[0][0]):
+            priority, _, id, work = heapq.heappop(lane.unprepared)
             if not work.withdrawn:
-                lane.idle_workers -= 1
-                prepare_s = self._jittered(work.solo.prepare_s, self._world.host_noise)
-                self._at(self._now + prepare_s, self._prepared, (work, prepare_s))
+                lane.decoding[id] = priority
+                self._at(self._now + work.prepare_s, self._prepared, work)
 
-    def _prepared(self, done: tuple[ModelledJob, float]) -> None:
-        work, prepare_s = done
+    def _prepared(self, work: ModelledJob) -> None:
         lane = self._devices.lanes[work.replica.device]
         work.prepared = True
-        lane.idle_workers += 1
+        del lane.decoding[work.request.id]
         self._devices.count_host_traffic(work)
-        self._scheduler.prepared(work.request.id, self._now, prepare_s)
+        self._scheduler.prepared(work.request.id, self._now, work.prepare_s)
         self._feed_workers(lane)
         self._start_next(lane)
 
@@ -187,7 +190,7 @@ class Simulation:
                 self._scheduler.remove(work.request.id)
                 self._drop(work)
                 continue
-            work.started_at, work.left_s = self._now, self._jittered(work.solo.run_s, self._world.noise)
+            work.started_at = self._now
             lane.running = work
             self._devices.retime(self._now)
             self._scheduler.started(work.request.id, self._now)
@@ -199,7 +202,7 @@ class Simulation:
             work, lane.running = lane.running, None
             assert work is not None
             self._scheduler.finished(work.request.id, now, now - work.started_at)
-            self._at(now + self._jittered(work.solo.finish_s, self._world.host_noise), self._reply, work)
+            self._at(now + work.finish_s, self._reply, work)
         self._devices.retime(now)
         for lane in ended:
             self._start_next(lane)

@@ -47,10 +47,11 @@ class Harness:
     def wait(self, ms):
         self.now += ms / 1e3
 
-    def offer(self, name, *, deadline=None, priority=None, megapixels=None):
+    def offer(self, name, *, deadline=None, priority=None, megapixels=None, image_format=None):
         terms, self.last_id = self.terms[name], next(self._ids)
         allowed_s = terms.deadline_s if deadline is None else deadline / 1e3
-        request = JobSpec(self.last_id, name, self.now, self.now + allowed_s, priority or terms.priority, megapixels)
+        image = megapixels, image_format
+        request = JobSpec(self.last_id, name, self.now, self.now + allowed_s, priority or terms.priority, *image)
         return self.scheduler.offer(request)
 
     def admit(self, name, *, prepared=True, **terms):

@@ -170,15 +170,14 @@ class Chaos:
         return math.inf if wake_at is None else wake_at
 
     def _check_that_no_device_idles(self):
-        """A job is surely harmless if every model that it must respect has an ample deadline."""
+        """A job is surely harmless if every model that it could delay has an ample deadline."""
         if self.limited or (self.policy == "turns" and any(work.granted for work in self.live.values())):
             return
         for work in self.live.values():
-            priority = work.urgency[0]
             harmless = self.policy == "fifo" or all(
                 terms.deadline_s * 1e3 == AMPLE_MS
                 for terms, _, _ in self.models.values()
-                if terms.priority <= priority and (self.policy != "deadline" or work.device in terms.devices)
+                if self.policy != "deadline" or work.device in terms.devices
             )
             if work.prepared and harmless:
                 self.idle_checks += 1

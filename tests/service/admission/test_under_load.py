@@ -24,9 +24,9 @@ def test_at_three_times_capacity_with_jitter_the_lane_is_full_and_on_time(run, p
     assert a.goodput_per_s >= 95
 
 
-def test_equal_priorities_share_device_time_whoever_asks_more():
+def test_equals_in_overload_share_device_time_in_favour_of_short_runs():
     a, b = outcomes([model("a", "gpu", 2, deadline=200), model("b", "gpu", 20, deadline=200)], {"a": 1000, "b": 60})
-    assert a.on_time * 2 == pytest.approx(b.on_time * 20, rel=0.15)
+    assert a.on_time * 2 / (b.on_time * 20) == pytest.approx(20 / 2, rel=0.15)
     assert a.late == b.late == 0
 
 
@@ -59,8 +59,8 @@ def test_bursts_pay_nothing_for_higher_priority_that_has_room_to_spare():
 @pytest.mark.parametrize(("min_rate", "served"), [(None, 0), (20, 20)])
 def test_min_rate_keeps_low_priority_from_starving(min_rate, served):
     models = [model("high", "gpu", 5, deadline=50, priority=1), model("low", "gpu", 5, deadline=100, min_rate=min_rate)]
-    high, low = outcomes(models, {"high": 500, "low": 100})
-    assert low.goodput_per_s == pytest.approx(served, abs=1.5)
+    high, low = outcomes(models, {"high": 500, "low": 100}, seconds=10)
+    assert served <= low.goodput_per_s <= 1.1 * served + 0.007 * 500  # with its first burst, and what the other bears
     assert high.late == 0
 
 

@@ -103,6 +103,19 @@ def test_higher_priority_does_not_wait_for_a_decoder(server):
         assert higher["queue"] < lower.result().json()["timing_ms"]["preprocess"] / 2
 
 
+def test_a_hung_core_does_not_stop_the_healthy_one(server, folder):
+    before = server.lanes()["dla:0"]
+    (folder / "faults").write_text("0 hang once\n")
+    with ThreadPoolExecutor(3) as pool:
+        stuck = [pool.submit(server.infer, "bulk", PICTURE, priority=1, deadline_ms=5 * RUN_MS) for _ in range(3)]
+        time.sleep(6 * RUN_MS / 1000)
+        served = [server.infer("both", PICTURE, deadline_ms=10 * RUN_MS).json() for _ in range(3)]
+        assert server.lanes()["dla:0"]["pid"] == before["pid"]
+        assert [reply.get("device") for reply in served] == ["dla:1"] * 3
+        assert 200 not in [reply.result().status_code for reply in stuck]
+    restarted(server, "dla:0", before)
+
+
 def test_a_stall_does_not_shorten_the_watchdogs_limit(server, folder):
     before = server.lanes()["dla:1"]
     with ThreadPoolExecutor(3) as pool:

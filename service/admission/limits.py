@@ -1,0 +1,46 @@
+"""The rates that a user can set: each model's `min_rate`, and `budget_gbps`."""
+
+from service.admission.contention import gigabytes
+from service.admission.interface import Refusal, ScheduledModel
+from service.admission.queues import Job
+from service.admission.rates import Bucket
+from service.admission.state import SchedulerState
+
+_BUDGET_BURST_S = 0.25
+_GUARANTEE_BURST_S = 1.0  # so that it holds however a second's requests are spread
+
+
+class Limits:
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
+        self._guarantees: dict[ScheduledModel, Bucket] = {}
+        self._budget = Bucket((state.contention.budget_gbps or 0.0) * _BUDGET_BURST_S)
+
+    def is_guaranteed(self, model: ScheduledModel, now: float) -> bool:
+        """Whether its `min_rate` covers one more request."""
+        if model.min_rate is None:
+            return False
+        bucket = self._guarantees.setdefault(model, Bucket(max(2.0, model.min_rate * _GUARANTEE_BURST_S)))
+        return bucket.fill(model.min_rate, now) >= 1
+
+    def check_budget(self, job: Job, now: float) -> Refusal | None:
+        if not self._budget.size:
+            return None
+        contention = self._state.contention
+        budget, outside = contention.budget_gbps or 0.0, contention.outside_gbps or 0.0
+        rate = max(budget - outside, 0.05 * budget)  # outside load may throttle the server, but not stop it
+        outranked = any(stream.priority < job.stream.priority for stream in self._state.streams.values())
+        short = (self._budget.size / 2 if outranked else 0.0) - self._budget.fill(rate, now)
+        if short < 0:
+            return None
+        message = (
+            f"The bandwidth budget of {budget:g} GB/s is spent: the server's requests draw "
+            f"{contention.own_gbps(now):.3g} GB/s and other programs {outside:.3g}. Send fewer, or raise budget_gbps."
+        )
+        return Refusal("bandwidth", message, max(short / rate, job.cost.typical_s))
+
+    def spend(self, job: Job, *, guaranteed: bool) -> None:
+        if self._budget.size:
+            self._budget.tokens -= gigabytes(job.cost)
+        if guaranteed:
+            self._guarantees[job.cost.model].tokens -= 1
