@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from engines.core.engine import Slot
 from engines.core.plan import Artifact
 from engines.gpu.driver import call, import_bindings
 from engines.gpu.engine import GpuEngine
@@ -13,7 +14,14 @@ class BorrowingEngine(GpuEngine):
 
     def __init__(self, artifact: Artifact, *, stream: int | None, slots: int = 1) -> None:
         self._borrowed = stream
+        self.runs = 1  # of the network for each `submit`, to stand for a larger one
         super().__init__(artifact, slots=slots)
+
+    def submit(self, slot: Slot) -> None:
+        for _ in range(self.runs - 1):
+            with self._on_device():
+                self._runs[slot].enqueue()
+        super().submit(slot)
 
     def _open_stream(self) -> Any:
         return super()._open_stream() if self._borrowed is None else BorrowedStream(int(self._borrowed))

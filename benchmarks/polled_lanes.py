@@ -6,7 +6,7 @@ At a millisecond a job, threads that sleep and pass the GIL would add more noise
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -29,6 +29,10 @@ class Work(Protocol):
     def submit(self) -> None: ...
     def collect(self) -> bool:
         """Whether the oldest job has ended. Does not wait."""
+
+
+class RepeatableWork(Work, Protocol):
+    runs: int  # that make up one job
 
 
 class LoadWork(Work, Protocol):
@@ -111,20 +115,19 @@ class Stream:
     """A model's requests, and what became of them."""
 
     model: ScheduledModel
-    work: Work
-    period_s: float | None  # None is a flood: it sends again as soon as fewer than FLOOD_DEPTH are unanswered
+    work: RepeatableWork
+    gaps: Iterator[float] | None  # None is a flood: it sends whenever fewer than FLOOD_DEPTH are unanswered
     offered: int = 0
-    refused: int = 0
-    latencies: list[float] = field(default_factory=list)  # from the scheduled arrival; dropped jobs have none
+    on_time: int = 0
+    until: float = math.inf  # a flood's jobs count only if they end by then
     next_at: float = 0.0
     unanswered: int = 0
     granted: deque[int] = field(default_factory=deque)
     submitted: deque[int] = field(default_factory=deque)
     started_at: float = 0.0  # of the first of `submitted`
 
-    @property
-    def on_time(self) -> int:
-        return sum(latency <= self.model.deadline_s for latency in self.latencies)
+    def answer(self, latency_s: float, at: float) -> None:
+        self.on_time += latency_s <= self.model.deadline_s and (self.gaps is not None or at <= self.until)
 
 
 class PolledServer:
@@ -147,9 +150,9 @@ class PolledServer:
     def serve(self, seconds: float) -> None:
         """Sends for this long, and returns when every request has ended."""
         began = self._now()
-        for stream in self._streams:
-            stream.next_at = began
         until = began + seconds
+        for stream in self._streams:
+            stream.next_at, stream.until = began, until
         while self._admitted or any(stream.next_at < until for stream in self._streams):
             self._tend()
             if self._news:
@@ -160,23 +163,18 @@ class PolledServer:
     def _offer_next(self, until: float, streams: Sequence[Stream]) -> bool:
         now = self._now()
         for stream in streams:
-            if (
-                stream.next_at <= now
-                and stream.next_at < until
-                and (stream.period_s or stream.unanswered < FLOOD_DEPTH)
-            ):
+            if stream.next_at <= now and stream.next_at < until and (stream.gaps or stream.unanswered < FLOOD_DEPTH):
                 self._offer(stream, now)
                 return True
         return False
 
     def _offer(self, stream: Stream, now: float) -> None:
         model = stream.model
-        id, arrived = next(self._ids), now if stream.period_s is None else stream.next_at
-        stream.offered, stream.next_at = stream.offered + 1, arrived + (stream.period_s or 0.0)
+        id, arrived = next(self._ids), now if stream.gaps is None else stream.next_at
+        stream.offered, stream.next_at = stream.offered + 1, arrived + (next(stream.gaps) if stream.gaps else 0.0)
         answer = self._scheduler.offer(JobSpec(id, model.name, arrived, arrived + model.deadline_s, model.priority))
         if isinstance(answer, Refusal):
-            stream.refused += 1
-            stream.next_at += FLOOD_RETRY_S if stream.period_s is None else 0.0
+            stream.next_at += FLOOD_RETRY_S if stream.gaps is None else 0.0
             return
         stream.unanswered += 1
         self._admitted[id] = stream, arrived
@@ -195,7 +193,7 @@ class PolledServer:
         for stream in self._streams:
             if stream.submitted and stream.work.collect():
                 id, at = stream.submitted.popleft(), self._now()
-                stream.latencies.append(at - self._admitted.pop(id)[1])
+                stream.answer(at - self._admitted.pop(id)[1], at)
                 stream.unanswered -= 1
                 self._news.append(partial(self._scheduler.finished, id, at, at - stream.started_at))
                 self._news.append(partial(self._scheduler.completed, id, at))

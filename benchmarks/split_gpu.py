@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from engines.core.engine import Engine
+from benchmarks.borrowed_stream import BorrowingEngine
 from engines.core.errors import AbreastError
 from engines.gpu.driver import call, import_bindings
 
@@ -76,12 +76,13 @@ def _is_done(driver: Any, status: Any) -> bool:
 class EngineWork:
     """The product's engine, on a stream of the caller's, with its input already in the first slot."""
 
-    depth = 1
+    depth = runs = 1
 
-    def __init__(self, gpu: SplitGpu, engine: Engine, stream: int) -> None:
+    def __init__(self, gpu: SplitGpu, engine: BorrowingEngine, stream: int) -> None:
         self._driver, self._engine, self._stream = gpu.driver, engine, gpu.driver.CUstream(stream)
 
     def submit(self) -> None:
+        self._engine.runs = self.runs
         self._engine.submit(self._engine.slots[0])
 
     def collect(self) -> bool:
@@ -92,7 +93,7 @@ class EngineWork:
 
 
 class _CopyWork:
-    depth = 2
+    depth, runs = 2, 1
 
     def __init__(self, gpu: SplitGpu, kernel: str, size: int) -> None:
         self._size, self._words = size, size // WORD_BYTES
@@ -119,7 +120,8 @@ class _CopyWork:
             (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, *types),
         )
         shape = (self._blocks, 1, 1, BLOCK_THREADS, 1, 1)
-        call(self._driver.cuLaunchKernel, self._kernel, *shape, 0, self._stream, arguments, 0)
+        for _ in range(self.runs):
+            call(self._driver.cuLaunchKernel, self._kernel, *shape, 0, self._stream, arguments, 0)
         self._pending.append(self._spare.pop())
         call(self._driver.cuEventRecord, self._pending[-1], self._stream)
 

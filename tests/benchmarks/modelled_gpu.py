@@ -26,12 +26,12 @@ class Memory:
 class ModelledWork:
     def __init__(self, memory, run_s, depth, level, sensitivity):
         self.memory, self.run_s, self.depth, self.level, self.sensitivity = memory, run_s, depth, level, sensitivity
-        self.left, self.ended, self.bytes = deque(), 0, 0.0
+        self.left, self.ended, self.bytes, self.runs = deque(), 0, 0.0, 1
         memory.works.append(self)
 
     def submit(self):
         assert len(self.left) + self.ended < self.depth
-        self.left.append(self.run_s * self.memory.chance.gauss(1, 0.01))
+        self.left.append(self.runs * self.run_s * self.memory.chance.gauss(1, 0.01))
 
     def advance(self, seconds):
         self.bytes += seconds * self.level * 4e12

@@ -1,0 +1,54 @@
+"""The default policy against the simpler ones, over random workloads. Everything here is simulated.
+
+python -m benchmarks.generated_admission [--first-seed 10000] [--workloads 1000]
+"""
+
+import argparse
+import multiprocessing
+import statistics
+from collections import Counter
+
+from tests.workloads import BASELINES, Score, score, shortfalls, workload
+
+POLICIES = ("contention", *BASELINES)
+
+
+def play(seed: int) -> tuple[int, dict[str, Score]]:
+    world = workload(seed)
+    return seed, {policy: score(world, policy) for policy in POLICIES}
+
+
+def print_summary(title: str, results: list[dict[str, Score]]) -> None:
+    print(f"\n{title}: {len(results)} workloads")
+    print("            top priority on time  the rest on time  admitted on time  top: ahead of it by a point, behind")
+    for policy in POLICIES:
+        top = statistics.mean(each[policy].top for each in results)
+        rest, admitted, late = (sum(column) for column in zip(*(each[policy][1:] for each in results), strict=True))
+        leads = [each["contention"].top - each[policy].top for each in results]
+        ahead, behind = sum(lead > 0.01 for lead in leads), sum(lead < -0.01 for lead in leads)
+        print(f"{policy:11} {top:20.1%} {rest:17} {1 - late / admitted:17.3%} {ahead:27} {behind:7}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=10_000, help="seeds below 1,000 were used for tuning")
+    parser.add_argument("--workloads", type=int, default=1000)
+    arguments = parser.parse_args()
+    results, beaten = {}, Counter[str]()
+    with multiprocessing.Pool() as pool:
+        for seed, scores in pool.imap(play, range(arguments.first_seed, arguments.first_seed + arguments.workloads)):
+            results[seed] = scores
+            if found := shortfalls(scores["contention"], {policy: scores[policy] for policy in BASELINES}):
+                print(f"seed {seed}: {'; '.join(found)}", flush=True)
+                beaten["top priority" if any("top" in each for each in found) else "rest"] += 1
+    print(f"\nSimulated. No baseline does better in {len(results) - beaten.total()} of {len(results)} workloads.")
+    print(f"One does better for the top priority in {beaten['top priority']}, and for the rest in {beaten['rest']}.")
+    print_summary("All", list(results.values()))
+    slowdowns = {seed: max(workload(seed).truth.slowdowns.values()) for seed in results}
+    for title, least, most in (("No slowdown", 0, 1), ("Up to 1.2x", 1, 1.2), ("Up to 2x", 1.2, 2)):
+        if chosen := [scores for seed, scores in results.items() if least < slowdowns[seed] <= most]:
+            print_summary(title, chosen)
+
+
+if __name__ == "__main__":
+    main()
