@@ -53,6 +53,9 @@ class Dispatcher(ABC):
                 wake_at = min(wake_at, until)
         for lane, held_job in held.items():
             lane.hold(held_job, now)
+        if any(held.values()):  # a hung device sends no news that would end the hold
+            running = (lane.until_stuck_s for lane in state.lanes.values() if not lane.stuck)
+            wake_at = min(wake_at, now + min(running, default=math.inf) + 1e-3)
         if state.settings.grant_ahead:
             for lane in state.lanes.values():
                 while lane.waiting and _has_room_ahead(lane) and self._may_go_ahead(lane.waiting[0], now):

@@ -148,7 +148,12 @@ class LaneQueue:
     @property
     def stuck(self) -> bool:
         """Its job has overrun so far that nothing can be planned around it."""
-        return self.running is not None and self.running.done > _STUCK_RUNS * self.running.cost.device_s + _STUCK_S
+        return self.until_stuck_s <= 0
+
+    @property
+    def until_stuck_s(self) -> float:
+        job = self.running
+        return math.inf if job is None else _STUCK_RUNS * job.cost.device_s + _STUCK_S - job.done
 
     def delay_s(self, priority: int, now: float) -> float:
         """How much further this priority's work would be by now, had there been no lower priority."""

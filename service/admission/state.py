@@ -107,6 +107,8 @@ class SchedulerState:
         self.streams = {key: stream for key, stream in self.streams.items() if stream.recent(now)}
         for lane in self.lanes.values():
             lane.transit.expire(now)
+            if lane.depth == 0:
+                lane.delays.clear()
             lane.queue_delay = {key: lost for key, lost in lane.queue_delay.items() if now - lost.at < EXPIRY_S}
 
     def _blame_lower_priority(self, running: list[Job], seconds: float) -> None:

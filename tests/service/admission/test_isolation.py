@@ -82,3 +82,16 @@ def test_lower_priority_keeps_no_decoder_from_higher():
     harness.admit("a", prepared=False, megapixels=8)
     assert isinstance(harness.offer("a", deadline=20), Refusal)
     assert isinstance(harness.offer("a", deadline=20, priority=1), Admission)
+
+
+@pytest.mark.parametrize("policy", ["contention", "turns"])
+def test_a_lone_job_is_not_held_for_ever_for_a_run_that_hangs(policy):
+    camera = model("camera", "dla:0", 10, deadline=10.5, priority=1, slowdown=2)
+    harness = Harness(camera, model("other", "gpu", 5), policy=policy)
+    began = harness.now
+    harness.start("camera")
+    job = harness.admit("other")
+    while not (decisions := harness.scheduler.decide()).grants and decisions.wake_at:
+        harness.now = decisions.wake_at
+    assert decisions.grants == [job]
+    assert harness.now - began < 0.1
