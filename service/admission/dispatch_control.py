@@ -11,7 +11,7 @@ _AHEAD = 2  # grants beyond the running job
 _CANDIDATES = 3  # replicas tried on a free lane when the best is held
 
 
-class Dispatcher(ABC):
+class Granter(ABC):
     """Grants each free lane its best job."""
 
     def __init__(self, state: SchedulerState) -> None:
@@ -77,7 +77,7 @@ class Dispatcher(ABC):
         return True
 
 
-class DispatchControl(Dispatcher):
+class DispatchControl(Granter):
     """Holds a job back while it would harm others."""
 
     def _last_start(self, job: Job) -> float:

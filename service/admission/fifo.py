@@ -4,7 +4,7 @@ import math
 
 from service.admission import refusals
 from service.admission.admitter import Admitter
-from service.admission.dispatch_control import Dispatcher
+from service.admission.dispatch_control import Granter
 from service.admission.interface import Refusal
 from service.admission.queues import Job
 
@@ -19,7 +19,7 @@ class FifoAdmission(Admitter):
         return min((refusals.queue_full(job, job.lane.depth) for job in jobs), key=lambda each: each.retry_after_s)
 
 
-class FifoDispatch(Dispatcher):
+class FifoDispatch(Granter):
     def _last_start(self, job: Job) -> float:
         # With no admission a queue stands at its deadline, and a likely miss only takes the next job's turn.
         return math.inf if job is job.lane.waiting[-1] else job.due - job.cost.padded_s

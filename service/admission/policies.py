@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from service.admission.admission_control import AdmissionControl
 from service.admission.admitter import Admitter
-from service.admission.dispatch_control import DispatchControl, Dispatcher
+from service.admission.dispatch_control import DispatchControl, Granter
 from service.admission.fifo import FifoAdmission, FifoDispatch
 from service.admission.interface import Overlap, Policy
 
 
 class SchedulingPolicy(NamedTuple):
     admitter: type[Admitter]
-    dispatcher: type[Dispatcher]
+    granter: type[Granter]
     overlap: Overlap
 
 

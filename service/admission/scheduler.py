@@ -40,7 +40,7 @@ class Scheduler:
         policy = SCHEDULING_POLICIES[settings.policy]
         self._state = SchedulerState(estimates, settings, policy.overlap, clock())
         self._admitter = policy.admitter(self._state)
-        self._dispatcher = policy.dispatcher(self._state)
+        self._granter = policy.granter(self._state)
         self._jobs: dict[int, Job] = {}
         self._finished: dict[int, Job] = {}  # until their replies are written
         self._given_up: dict[int, Job] = {}  # while a worker may have been decoding them
@@ -84,12 +84,12 @@ class Scheduler:
         if not self._changed and self._clock() < self._wake_at:
             return Decisions([], [], None if self._wake_at == math.inf else self._wake_at)
         now = self._now()
-        overdue, next_overdue = self._dispatcher.overdue(now)
+        overdue, next_overdue = self._granter.overdue(now)
         for job in overdue:
             if job.prepared:
                 job.lane.learn_queue_delay(job, now)
             self._forget(job, now)
-        grants, retry_at = self._dispatcher.grant(now)
+        grants, retry_at = self._granter.grant(now)
         drops, self._displaced = [*self._displaced, *(job.id for job in overdue)], {}
         waiting = any(lane.waiting for lane in self._state.lanes.values())
         self._changed, self._wake_at = False, min(next_overdue, retry_at) if waiting else math.inf
