@@ -26,4 +26,4 @@ class FifoDispatch(Granter):
 
     def _may_go_ahead(self, job: Job, now: float) -> bool:
         """A granted job can no longer be dropped, so only one that has room even at half speed."""
-        return now + 2 * sum(other.cost.padded_s for other in (*job.lane.committed(), job)) <= job.due
+        return now + 2 * job.lane.committed_s(job) <= job.due

@@ -23,7 +23,7 @@ def may_go_ahead(state: SchedulerState, job: Job, now: float) -> bool:
     rivals = (other.waiting[0] for other in state.lanes.values() if other is not lane and other.waiting)
     if contention.may_exclude and any(contention.harm(job.cost, rival.cost) == 1 for rival in rivals):
         return False  # a chain of early grants would never let the other lane have its turn
-    span_s = sum(other.cost.padded_s for other in lane.committed()) + job.cost.padded_s
+    span_s = lane.committed_s(job)
     hurried = job.stream.spare_s < span_s  # else it can spare the round trip, even for lower priority
     dormant = [stream for stream in state.configured if (stream.model, stream.priority) not in state.streams]
     for stream in (*state.streams.values(), *dormant):

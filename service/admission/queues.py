@@ -168,6 +168,10 @@ class LaneQueue:
         """What will run whatever is decided from here on."""
         return [self.running, *self.granted] if self.running else self.granted[:]
 
+    def committed_s(self, job: Job) -> float:
+        """The device time that it would be committed to if the job were granted too."""
+        return sum(other.cost.padded_s for other in self.committed()) + job.cost.padded_s
+
     def waiting_down_to(self, priority: int) -> list[Job]:
         return self.waiting[: bisect(self.waiting, (priority, math.inf, 0), key=by_rank)]
 

@@ -62,8 +62,10 @@ class SchedulerState:
         lanes: list[LaneQueue] = []
         for cost in self.contention.costs:
             lane = self.lane_of(cost)
-            if lane is not job.lane and lane.depth and lane not in lanes and self.contention.interact(job.cost, cost):
-                lanes += [] if lane.stuck else [lane]
+            if lane is job.lane or not lane.depth or lane in lanes:
+                continue
+            if self.contention.interact(job.cost, cost) and not lane.stuck:
+                lanes.append(lane)
         return lanes
 
     def play(self, now: float, queues: list[list[Job]], first: Job | None = None) -> None:
