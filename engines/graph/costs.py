@@ -13,6 +13,8 @@ _IN_PLACE = RESHAPES | {"Concat", "Split"}
 
 
 def multiply_adds(network: Network, node: Node) -> int:
+    if node.own_multiply_adds is not None:
+        return node.own_multiply_adds
     if node.op in _WEIGHT_POSITION:
         weight = network.shapes.get(node.inputs[_WEIGHT_POSITION[node.op]], ())
         return network.size(node.outputs[0]) * math.prod(weight[1:])

@@ -12,7 +12,7 @@ from engines.graph.calibration import MOST_IMAGES, Objective, calibrate, spread_
 from engines.graph.costs import multiply_adds
 from engines.graph.network import RESHAPES, Network, Node
 from engines.graph.rules import FP16_ONLY, PRODUCTS
-from engines.graph.scale_cache import read_scale_cache
+from engines.graph.scale_cache import check_cache_fits, read_scale_cache
 from engines.graph.sharing import STEPS, Group, activation_after, real_tensors, scale_groups, silus
 from engines.images.folders import image_files
 
@@ -71,7 +71,10 @@ def quantise(
             scales.update(dict.fromkeys(group.tensors, scale))
         origin = f"{len(files)} calibration image{'s' * (len(files) > 1)}"
     else:
-        scales = _complete(network, objective, groups, read_scale_cache(source) if source else lifted)
+        given = read_scale_cache(source) if source else lifted
+        if source:
+            check_cache_fits(source, list(given), build_config.path)
+        scales = _complete(network, objective, groups, given)
         origin = "the calibration cache" if source else "the model's Q/DQ nodes"
 
     int8 = [node for node in layers if all(name in scales for name in _tensors(network, node))]

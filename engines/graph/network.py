@@ -28,6 +28,8 @@ class Node:
     outputs: list[str]
     attributes: list[onnx.AttributeProto] = field(default_factory=list)
     domain: str = ""
+    own_multiply_adds: int | None = None  # the model's, where a rewrite added some with zeros and ones
+    copies: bool = False  # a rewrite's convolution that only copies channels
 
     def get(self, name: str, default: Any = None) -> Any:
         for attribute in self.attributes:

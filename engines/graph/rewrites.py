@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from engines.core.tensors import Array
+from engines.graph.channels import channel_moves_as_convolutions
+from engines.graph.constant_channels import compute_constant_channels
 from engines.graph.dense import dense_as_convolutions
 from engines.graph.network import Network, Node
 from engines.graph.operands import arithmetic_as_scale, narrow_slice_bounds, prelu_as_scales, scale_node
@@ -18,6 +20,9 @@ def rewrite_for_dla(network: Network) -> list[str]:
     """Changes the network, and gives a sentence for each change."""
     notes = _apply(network, _LAYER_REWRITES)
     notes += dense_as_convolutions(network)
+    network.prune()
+    notes += channel_moves_as_convolutions(network)
+    notes += _apply(network, {"Concat": compute_constant_channels})
     notes += _apply(network, _OPERAND_REWRITES)  # last, since they also serve what was a dense layer's
     network.prune()
     network.name_nodes()
@@ -169,10 +174,40 @@ def _tile(side: int) -> int:
     return next((size for size in range(MAX_WINDOW, 1, -1) if side % size == 0), side)
 
 
+def _resize(network: Network, node: Node) -> str | None:
+    after = network.shapes.get(node.outputs[0])
+    if after is None:
+        return None
+    # PyTorch's coordinates differ from the DLA's only where a side shrinks to one pixel.
+    if node.get("coordinate_transformation_mode") == "pytorch_half_pixel" and min(after[2:]) > 1:
+        node.set(coordinate_transformation_mode="half_pixel")
+    return _halving(network, node) or _resize_by_scales(network, node)
+
+
+def _halving(network: Network, node: Node) -> str | None:
+    """Linear sampling midway between pixels is their mean, and nearest sampling takes every second one."""
+    before, after = network.shapes[node.inputs[0]], network.shapes[node.outputs[0]]
+    scales = network.operand(node, 2)
+    if before != (*after[:2], 2 * after[2], 2 * after[3]) or node.get("antialias"):
+        return None
+    if scales is not None and not set(scales.tolist()) <= {0.5, 1}:
+        return None
+    mode, coordinates = node.get("mode", "nearest"), node.get("coordinate_transformation_mode", "half_pixel")
+    if (mode, coordinates) == ("linear", "half_pixel"):
+        op, window = "AveragePool", [2, 2]
+    elif (mode, coordinates) == ("nearest", "asymmetric"):
+        op, window = "MaxPool", [1, 1]
+    else:
+        return None
+    pool = network.new_node(node.name, op, node.inputs[:1], after, kernel_shape=window, strides=[2, 2])
+    network.substitute(node, [pool])
+    return f"The Resize {node.name} to half the size became pooling."
+
+
 def _resize_by_scales(network: Network, node: Node) -> str | None:
-    before, after = network.shapes[node.inputs[0]], network.shapes.get(node.outputs[0])
+    before, after = network.shapes[node.inputs[0]], network.shapes[node.outputs[0]]
     sizes = network.operand(node, 3)
-    if sizes is None or after is None or any(new % old for new, old in zip(after, before, strict=True)):
+    if sizes is None or any(new % old for new, old in zip(after, before, strict=True)):
         return None
     scales = network.new_constant(f"{node.name}_scales", np.divide(after, before))
     node.inputs[1:] = node.inputs[1], scales
@@ -199,7 +234,7 @@ _LAYER_REWRITES: dict[str, Rewrite] = {
     "GlobalAveragePool": _global_average,
     "ReduceMean": _global_average,
     "AveragePool": _global_average,
-    "Resize": _resize_by_scales,
+    "Resize": _resize,
 }
 _OPERAND_REWRITES: dict[str, Rewrite] = {
     **dict.fromkeys(("HardSigmoid", "HardSwish"), _hard_activation),

@@ -32,7 +32,7 @@ def scale_groups(network: Network, layers: Sequence[Node], target: DeviceKind) -
                 derived.update(sigmoids[node].outputs)
         elif node.op in SHARED_INPUT_SCALE:
             sharing = inputs
-        elif node.op in SHARED_SCALE and inputs:
+        elif (node.op in SHARED_SCALE or node.copies) and inputs:
             sharing = inputs + outputs
             derived.update(outputs)
         merged = set().union(*(members[name] for name in sharing))

@@ -153,6 +153,28 @@ def test_a_cache_is_taken_as_it_is_where_it_obeys_the_rules(detector, calibrated
     assert plan.scales == pytest.approx(calibrated[0].scales)
 
 
+def test_a_cache_from_another_network_is_refused(detector, calibrated, tmp_path):
+    def plan(names):
+        cache = write_cache(tmp_path / "cache", dict.fromkeys(names, 0.05))
+        return plan_for(detector, precision="int8", calibration=cache, folder=tmp_path)
+
+    own = list(calibrated[0].scales)
+    other = [f"other/layer{number}" for number in range(40)]
+    with pytest.raises(ModelError, match=r"another network.*40 of its 43 tensor names.*'other/layer0'"):
+        plan(own[:3] + other)
+    extra = other[: len(own) // 5]
+    with pytest.raises(ModelError, match="another network"):  # a deeper model of the same family
+        plan(own[:9] + extra + own[9:])
+    plan(own + extra)  # the same model, before its head was cut off
+    plan([f"(Unnamed Layer* {number}) [Constant]_output" for number in range(99)] + own)
+
+
+def test_a_cache_that_shares_only_the_first_names_is_refused(shared_data, tmp_path):
+    case = shared_data / "cases" / "foreign-calibration-cache"
+    with pytest.raises(ModelError, match="40 of its 43"):
+        plan_for(case / "model.onnx", precision="int8", calibration=case / "other.cache", folder=tmp_path)
+
+
 def test_a_sparse_cache_is_completed(detector, calibrated, tmp_path):
     """Quantisers scale only the inputs of convolutions and residuals, and know nothing of shared scales."""
     plan, folder = calibrated
