@@ -68,7 +68,7 @@ def _fold_into(network: Network, conv: Node, name: str, source: str, channels: A
     if conv.op != "Conv" or conv.domain or conv.inputs[0] != name or weight is None or conv.get("group", 1) != 1:
         return
     spread = np.zeros((len(weight), network.shapes[source][1], *weight.shape[2:]), np.float32)
-    np.add.at(spread, (slice(None), channels), weight)
+    np.add.at(spread.swapaxes(0, 1), channels, weight.swapaxes(0, 1))
     conv.own_multiply_adds = multiply_adds(network, conv)
     conv.inputs[:2] = source, network.new_constant(f"{conv.name}_weight", spread)
 

@@ -41,7 +41,7 @@ def read_scale_cache(path: Path) -> dict[str, float]:
 
 def check_cache_fits(cache: Path, names: Sequence[str], model: Path) -> None:
     """Refuses the cache of another network, which shares some tensor names with this one by chance."""
-    known = set()
+    known: set[str] = set()
     for graph in graphs_in(read_model(model).graph):
         known.update(value.name for value in (*graph.input, *graph.initializer))
         known.update(name for node in graph.node for name in (node.name, *node.output))

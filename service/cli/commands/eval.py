@@ -1,8 +1,7 @@
 """abreast eval"""
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,15 +24,19 @@ from service.cli.options import JsonOption, notes, print_json, results
 
 if TYPE_CHECKING:
     from engines.core.payloads import Options, Result
-    from engines.core.plan import Artifact
+    from engines.core.plan import Artifact, Plan
     from service.config.schema import ModelConfig
+    from service.tools.evaluation.class_folders import ClassFolders
 
 DEFAULT_MIN_AGREEMENT = 0.9
 
 
 def command(
     model: ModelArgument,
-    images: Annotated[Path, typer.Option(metavar="DIR", help="A folder of images.")],
+    images: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="A folder of images. For top-1 and top-5: with a subfolder for each class."),
+    ],
     annotations: Annotated[
         Path | None, typer.Option(metavar="COCO.json", help="Labelled boxes. Without them: agreement with FP32.")
     ] = None,
@@ -47,23 +50,26 @@ def command(
         float | None,
         typer.Option(help="Exit with 1 if mAP50-95, or the agreement, is below this. Default: 0.9 for the agreement."),
     ] = None,
-    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class names, for --annotations.")] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(help="Exit with 1 if mAP50-95, or top-1, is more than this below that of FP32.")
+    ] = None,
+    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class names, if the model has none.")] = None,
     task: TaskOption = None,
     input_size: InputSizeOption = None,
     anchors: AnchorsOption = None,
     config: SettingsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a model's accuracy on a device: mAP against labels, or agreement with the model in FP32.
+    """Measure a model's accuracy on a device, class by class and beside FP32: mAP, top-1, or their agreement.
 
     Example: abreast eval yolov5s.onnx --images val2017 --annotations instances_val2017.json --device dla
     """
     from engines.images.folders import image_files
+    from service.tools.evaluation.figures import describe
 
-    if threshold is not None and not 0 <= threshold <= 1:
-        raise AbreastError(f"--threshold is {threshold:g}. Give a share from 0 to 1, such as 0.9.")
-    if labels is not None and annotations is None:
-        raise AbreastError("--labels matches classes with the categories of --annotations. Give both, or neither.")
+    for flag, share in (("--threshold", threshold), ("--max-drop", max_drop)):
+        if share is not None and not 0 <= share <= 1:
+            raise AbreastError(f"{flag} is {share:g}. Give a share from 0 to 1.")
     settings = model_settings(
         model,
         config,
@@ -78,28 +84,36 @@ def command(
     )
     files = image_files(images)
     if annotations is None:
-        figures = _agreement(settings, files)
-        key, name, threshold = "agreement", "The agreement", DEFAULT_MIN_AGREEMENT if threshold is None else threshold
+        figures = _agreement(settings, images, files, needs_labels=max_drop is not None)
+        threshold = DEFAULT_MIN_AGREEMENT if threshold is None else threshold
     else:
         figures = _mean_average_precision(settings, files, annotations)
-        key, name = "map50_95", "mAP50-95"
-    passed = threshold is None or figures[key] >= threshold
+    failures = list(_failures(figures, threshold, max_drop))
     if as_json:
-        print_json({"model": str(model), **figures, "threshold": threshold, "passed": passed})
+        limits = {"threshold": threshold, "max_drop": max_drop}
+        print_json({"model": str(model), **figures, **limits, "passed": not failures})
     else:
-        results.print(_describe(model, figures), soft_wrap=True)
-    if not passed:
-        _note(
-            f"{name} is {figures[key]:.4f}, below the threshold of {threshold:g}."
-            + " Calibrate on more images like these, or keep layers in FP16." * (figures["precision"] == "int8")
-        )
+        results.print(describe(str(model), figures), soft_wrap=True)
+    if failures:
+        remedy = ["Calibrate on more images like these, or keep layers in FP16."] * (figures["precision"] == "int8")
+        _note(" ".join(failures + remedy))
         raise typer.Exit(1)
+
+
+def _failures(figures: dict[str, Any], threshold: float | None, max_drop: float | None) -> Iterator[str]:
+    key, name = ("agreement", "The agreement") if "agreement" in figures else ("map50_95", "mAP50-95")
+    if threshold is not None and figures[key] < threshold:
+        yield f"{name} is {figures[key]:.4f}, below the threshold of {threshold:g}."
+    key, name = ("top1", "Top-1") if "top1" in figures else ("map50_95", "mAP50-95")
+    if max_drop is not None and (drop := round(figures["fp32"][key] - figures[key], 9)) > max_drop:
+        yield f"{name} is {drop:.4f} below that of FP32, and --max-drop is {max_drop:g}."
 
 
 def _mean_average_precision(settings: "ModelConfig", files: Sequence[Path], path: Path) -> dict[str, Any]:
     from service.config.labels import labels_for
     from service.tools.evaluation import accuracy
     from service.tools.evaluation.annotations import locate_images, match_categories, read_annotations
+    from service.tools.evaluation.figures import detector_figures
 
     accuracy.require_pycocotools()
     annotations = read_annotations(path)
@@ -108,28 +122,66 @@ def _mean_average_precision(settings: "ModelConfig", files: Sequence[Path], path
         _note(f"{missing} of the {len(annotations.images)} listed images are not in the folder, and are left out.")
     artifact, device = _build(settings)
     plan = artifact.plan
-    if plan.task != "detect":
-        raise AbreastError("--annotations is for detectors. Leave it out to measure the agreement with FP32.")
+    if plan.task == "classify":
+        raise AbreastError(
+            "--annotations is for detectors. Leave it out, and give --images a subfolder for each class."
+        )
     names = labels_for(settings.path.stem, plan, settings.labels) if settings.labels else plan.labels
     categories, how = match_categories(annotations, names, plan.class_count)
-    found = _run(artifact, device, list(located.values()), accuracy.MAP_OPTIONS)
-    scores = accuracy.mean_average_precision(annotations, categories, dict(zip(located, found, strict=True)))
-    return {"device": str(device), "precision": plan.precision, "images": len(found), "classes": how, **asdict(scores)}
+    found, exact = _run_beside_fp32(settings, artifact, device, list(located.values()), accuracy.MAP_OPTIONS)
+    by_image = dict(zip(located, found, strict=True))
+    reference = by_image if exact is found else dict(zip(located, exact, strict=True))
+    scores = detector_figures(annotations, categories, by_image, reference)
+    return {"device": str(device), "precision": plan.precision, "images": len(found), "classes": how, **scores}
 
 
-def _agreement(settings: "ModelConfig", files: Sequence[Path]) -> dict[str, Any]:
-    from service.models.placement import build
-    from service.tools.evaluation import accuracy
+def _agreement(settings: "ModelConfig", root: Path, files: Sequence[Path], needs_labels: bool) -> dict[str, Any]:
+    """With top-1 and top-5 too, for a classifier whose images lie in the folders of their classes."""
+    from service.config.labels import labels_for
+    from service.tools.evaluation.accuracy import AGREEMENT_OPTIONS
+    from service.tools.evaluation.class_folders import folder_of
+    from service.tools.evaluation.figures import agreement_figures, classifier_figures
 
     artifact, device = _build(settings)
-    found = _run(artifact, device, files, accuracy.AGREEMENT_OPTIONS)
+    plan = artifact.plan
+    labels = labels_for(settings.path.stem, plan, settings.labels)
+    folders = [folder_of(root, file) for file in files]
+    matched = _class_folders(folders, labels if settings.labels else plan.labels, plan)
+    if not matched and needs_labels:
+        raise AbreastError("--max-drop needs labels: --annotations, or for a classifier a subfolder for each class.")
+    if not matched and device.kind == "cpu":
+        _note("The CPU is the reference, so this compares it with itself. Give labelled images, or another --device.")
+    found, exact = _run_beside_fp32(settings, artifact, device, files, AGREEMENT_OPTIONS)
+    figures = agreement_figures(found, exact, labels)
+    if matched:
+        figures |= classifier_figures(matched, folders, found, exact)
+    return {"device": str(device), "precision": plan.precision, "images": len(files), **figures}
+
+
+def _class_folders(folders: Sequence[str | None], names: Sequence[str] | None, plan: "Plan") -> "ClassFolders | None":
+    from service.tools.evaluation.class_folders import match_folders
+
+    if plan.task != "classify" or not any(folders):
+        return None
+    matched = match_folders(set(filter(None, folders)), names, plan.class_count)
+    if left_out := sum(folder not in matched.classes for folder in folders):
+        unknown = ", ".join(map(repr, matched.unmatched[:5]))
+        _note(
+            f"Top-1 and top-5 leave out {left_out} of the {len(folders)} images, which are in no class's folder."
+            + f" The model has no class {unknown}: rename the folders, or give --labels." * bool(unknown)
+        )
+    return matched if matched.classes else None
+
+
+def _run_beside_fp32(
+    settings: "ModelConfig", artifact: "Artifact", device: Device, files: Sequence[Path], options: "Options"
+) -> tuple[list["Result"], list["Result"]]:
+    from service.models.placement import build
+
+    found = _run(artifact, device, files, options)
     if device.kind == "cpu":
-        _note("The CPU is the reference, so this compares it with itself. Give --annotations, or another --device.")
-        expected = found
-    else:
-        expected = _run(build(settings.build_config(), "cpu"), Device("cpu"), files, accuracy.AGREEMENT_OPTIONS)
-    figures = asdict(accuracy.agreement(expected, found))
-    return {"device": str(device), "precision": artifact.plan.precision, "images": len(files), **figures}
+        return found, found
+    return found, _run(build(settings.build_config(), "cpu"), Device("cpu"), files, options)
 
 
 def _build(settings: "ModelConfig") -> tuple["Artifact", Device]:
@@ -164,25 +216,6 @@ def _run(artifact: "Artifact", device: Device, files: Sequence[Path], options: "
             found.append(result)
             show(len(found) / len(files), f"of {len(files)} images on {device}")
     return found
-
-
-def _describe(model: Path, figures: dict[str, Any]) -> str:
-    lines = [f"{model} on {figures['device']} in {figures['precision'].upper()}, {figures['images']} images"]
-    if "map50" in figures:
-        lines += [
-            f"mAP50     {figures['map50']:.4f}",
-            f"mAP50-95  {figures['map50_95']:.4f}",
-            f"Classes were matched {figures['classes']}.",
-        ]
-    else:
-        what = "best classes" if figures["mean_iou"] is None else "boxes"
-        lines += [
-            f"Agreement with FP32 on the CPU  {figures['agreement']:.4f} of {figures['compared']} {what}",
-            f"Mean difference in score        {figures['mean_score_difference']:.4f}",
-        ]
-        if figures["mean_iou"] is not None:
-            lines.append(f"Mean IoU of matched boxes       {figures['mean_iou']:.4f}")
-    return "\n".join(lines)
 
 
 def _note(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ PATIENCE_S = 60.0
 class MeanAveragePrecision:
     map50: float
     map50_95: float
+    by_category: dict[int, tuple[float, float]]  # the same two, for each category that has a box
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Agreement:
     agreement: float  # the share of `compared` on which both sides agree
     compared: int  # confident boxes of both sides, or images
     mean_score_difference: float
+    by_class: dict[int, tuple[int, int]]  # agreed and compared; an image counts for its class in FP32
     mean_iou: float | None = None
 
 
@@ -100,31 +103,47 @@ def mean_average_precision(
     precision = scoring.eval["precision"]  # by IoU threshold first; -1 for a category with no label
     if not (precision >= 0).any():
         raise AbreastError("The annotations hold no box for these images. Check that the two belong together.")
-    return MeanAveragePrecision(float(precision[0][precision[0] >= 0].mean()), float(precision[precision >= 0].mean()))
+    by_category = {
+        int(category): (float(precision[0, :, index].mean()), float(precision[:, :, index].mean()))
+        for index, category in enumerate(scoring.params.catIds)
+        if precision[:, :, index].min() >= 0
+    }
+    map50, map50_95 = np.mean(list(by_category.values()), axis=0).tolist()
+    return MeanAveragePrecision(map50, map50_95, by_category)
 
 
 def agreement(references: Sequence[Result], results: Sequence[Result]) -> Agreement:
     pairs = list(zip(references, results, strict=True))
-    if classes := [(a, b) for a, b in pairs if isinstance(a, Classes) and isinstance(b, Classes)]:
-        same = np.mean([a.class_ids[:1].tolist() == b.class_ids[:1].tolist() for a, b in classes])
-        difference = np.mean([abs(a.scores[:1].sum() - b.scores[:1].sum()) for a, b in classes])
-        return Agreement(float(same), len(classes), float(difference))
-    compared = agreed = 0
+    compared: Counter[int] = Counter()
+    agreed: Counter[int] = Counter()
     overlaps, differences = [], []
     for reference, result in pairs:
+        if isinstance(reference, Classes) and isinstance(result, Classes):
+            best = reference.class_ids[:1].tolist()
+            compared.update(best)
+            agreed.update(best if best == result.class_ids[:1].tolist() else [])
+            differences.append(abs(reference.scores[:1].sum() - result.scores[:1].sum()))
+            continue
         assert isinstance(reference, Detections) and isinstance(result, Detections)
-        compared += int((reference.scores >= CONFIDENT).sum() + (result.scores >= CONFIDENT).sum())
+        for side in (reference, result):
+            compared.update(side.class_ids[side.scores >= CONFIDENT].tolist())
         for ours, theirs, overlap in _matches(reference, result):
             scores = reference.scores[ours], result.scores[theirs]
             if confident := sum(int(score >= CONFIDENT) for score in scores):
-                agreed += confident
+                agreed[int(reference.class_ids[ours])] += confident
                 overlaps.append(overlap)
                 differences.append(abs(scores[0] - scores[1]))
     if not compared:
         raise AbreastError(
             "The model finds nothing in these images, so there is nothing to compare. Give images of what it detects."
         )
-    return Agreement(agreed / compared, compared, float(np.mean(differences or 0)), float(np.mean(overlaps or 0)))
+    return Agreement(
+        agreed.total() / compared.total(),
+        compared.total(),
+        float(np.mean(differences or 0)),
+        {class_id: (agreed[class_id], count) for class_id, count in compared.items()},
+        None if isinstance(references[0], Classes) else float(np.mean(overlaps or 0)),
+    )
 
 
 def _matches(reference: Detections, result: Detections) -> Iterator[tuple[int, int, float]]:

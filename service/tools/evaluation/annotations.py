@@ -92,18 +92,21 @@ def locate_images(annotations: Annotations, files: Sequence[Path]) -> dict[int, 
     return found
 
 
+def plain_name(name: str) -> str:
+    return " ".join(normalize("NFC", name).casefold().replace("_", " ").split())
+
+
 def match_categories(
     annotations: Annotations, labels: Sequence[str] | None, class_count: int
 ) -> tuple[dict[int, int], str]:
     """The category of each class number, and in words how they were matched."""
-
-    def plain(name: str) -> str:
-        return " ".join(normalize("NFC", name).casefold().replace("_", " ").split())
-
     used = {box.category_id for box in annotations.annotations}
     # Where two categories have one name, as with the unused parent that some tools add, the labelled one wins.
-    ids = {plain(category.name): category.id for category in sorted(annotations.categories, key=lambda c: c.id in used)}
-    by_name = {number: ids[plain(label)] for number, label in enumerate(labels or ()) if plain(label) in ids}
+    ids = {
+        plain_name(category.name): category.id
+        for category in sorted(annotations.categories, key=lambda c: c.id in used)
+    }
+    by_name = {number: ids[plain_name(label)] for number, label in enumerate(labels or ()) if plain_name(label) in ids}
     if by_name and used <= set(by_name.values()):
         return by_name, "by name"
     listed = sorted(category.id for category in annotations.categories)

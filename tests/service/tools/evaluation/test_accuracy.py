@@ -8,6 +8,7 @@ from engines.core.errors import AbreastError
 from engines.core.payloads import Classes, Detections
 from service.tools.evaluation.accuracy import agreement, mean_average_precision
 from service.tools.evaluation.annotations import COCO_IDS, locate_images, match_categories, read_annotations
+from service.tools.evaluation.class_folders import match_folders
 
 
 def detections(*rows):
@@ -127,3 +128,25 @@ def test_agreement_of_classes():
 
     result = agreement([best(1, 0.9), best(2, 0.5)], [best(1, 0.7), best(3, 0.5)])
     assert (result.agreement, result.compared, result.mean_score_difference) == pytest.approx((0.5, 2, 0.1))
+    assert result.by_class == {1: (1, 1), 2: (0, 1)}
+
+
+def test_each_category_has_its_own_precision(tmp_path):
+    annotations = coco(tmp_path, {9: "unused", 7: "dog", 3: "cat"}, used=(3, 7))
+    scores = mean_average_precision(annotations, {0: 3, 1: 7}, {0: detections((0, 0, 10, 7.2, 0.9, 1))})
+    assert scores.by_category == {3: (0, 0), 7: pytest.approx((1, 0.5))}
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels", "expected"),
+    [
+        (["Hot_dog", "crane", "other"], ["crane", "hot dog, frank", "crane"], {"Hot_dog": {1}, "crane": {0, 2}}),
+        (["2", "0"], None, {"2": {2}, "0": {0}}),
+        (["2", "0"], ["0", "2", "x"], {"2": {1}, "0": {0}}),
+        (["n03", "n01", "n02"], ["a", "b", "c"], {"n01": {0}, "n02": {1}, "n03": {2}}),
+        (["day", "night"], None, {}),
+        (["2024", "1"], None, {}),
+    ],
+)
+def test_folders_are_matched_with_classes(folders, labels, expected):
+    assert match_folders(folders, labels, 3).classes == expected
