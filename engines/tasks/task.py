@@ -87,11 +87,11 @@ class Task(ABC):
     @abstractmethod
     def postprocessor(self, plan: Plan, kernels: ctypes.CDLL | None) -> Postprocessor: ...
 
-    # In the front.
-
     def reply(self, result: Result, labels: Sequence[str]) -> dict[str, object]:
         """Its keys in the native JSON reply."""
         return {}
+
+    # In the front.
 
     @abstractmethod
     def output_specs(self, plan: Plan) -> Sequence[TensorSpec]:

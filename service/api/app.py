@@ -1,6 +1,5 @@
 """The application: its routes behind the middleware."""
 
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -42,11 +41,10 @@ def create_app(runtime: Runtime, key: ApiKey | None) -> ASGIApp:
     for module in (infer, deepstack, status, kserve, metrics, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _no_such_route)
-    middleware = partial(RequestMiddleware, key=key, access_log=runtime.config.server.access_log)
-    app.add_middleware(middleware)
     if key is not None:
         _document_key(app)
-    return DirectRoutes(app, (infer.router, deepstack.router, kserve.router), middleware)
+    routes = DirectRoutes(app, (infer.router, deepstack.router, kserve.router))
+    return RequestMiddleware(routes, key, runtime.config.server.access_log)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

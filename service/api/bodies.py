@@ -7,9 +7,9 @@ from contextlib import suppress
 from starlette.requests import Request
 
 from engines.core.payloads import Bytes
-from service.api.connections import SENDER, Sender
+from service.api.exchanges import EXCHANGE, Exchange
 from service.config.schema import MEGABYTE
-from service.runtime.errors import RequestError, client_left
+from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 
 _INFLATED_AT_ONCE = 256 << 10
@@ -17,41 +17,28 @@ _INFLATED_AT_ONCE = 256 << 10
 
 async def read_body(http: Request, inference: InferenceRequest) -> Bytes:
     """Waits for the request's turn first, and then starts its deadline. A plain body lands in shared memory."""
-    sender: Sender = http.scope[SENDER]
-    _check_size(sender.length or 0, inference)
-    inference.memory.check(sender.length or 0)
-    sender.on_leaving, inference.memory.on_give_way = inference.abandon, sender.interrupt
+    exchange: Exchange = http.scope[EXCHANGE]
+    head, memory = exchange.head, inference.memory
+    if head.length:
+        _check_size(head.length, inference)
+        memory.check(head.length)
+    exchange.on_leaving, memory.on_give_way = inference.abandon, exchange.connection.interrupt
     await inference.take_turn()
-    body = await (_read_chunked(http, inference) if sender.length is None else _read_whole(sender, inference))
+    if head.length is None:
+        body = await _read_chunked(exchange, inference)
+    else:
+        body = memory.new_buffer(head.length)
+        await exchange.read_into(body, memory.hold_written)
     inference.mark_arrival()
-    encoding = dict(http.scope["headers"]).get(b"content-encoding", b"").lower()
-    return await _inflate(body, inference) if encoding in (b"gzip", b"deflate") else body
+    return await _inflate(body, inference) if head.encoding in (b"gzip", b"deflate") else body
 
 
-async def _read_whole(sender: Sender, inference: InferenceRequest) -> memoryview:
-    buffer, held = inference.memory.new_buffer(sender.length or 0), 0
-
-    def hold(received: int) -> None:
-        """As it comes, so that a client that only promises a large body takes no fresh memory from the others."""
-        nonlocal held
-        if (size := min(max(received, buffer.resident), len(buffer.view))) > held:
-            inference.memory.hold(size - held)
-            held = size
-
-    await sender.read_into(buffer.view, hold)
-    return buffer.view
-
-
-async def _read_chunked(http: Request, inference: InferenceRequest) -> memoryview:
-    received, more = bytearray(), True
-    while more:
-        message = await http.receive()
-        if message["type"] == "http.disconnect":
-            raise client_left()
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        _check_size(len(received) + len(chunk), inference)
-        inference.memory.hold(len(chunk))
-        received += chunk
+async def _read_chunked(exchange: Exchange, inference: InferenceRequest) -> memoryview:
+    received = bytearray()
+    while piece := await exchange.read_piece():
+        _check_size(len(received) + len(piece), inference)
+        inference.memory.hold(len(piece))
+        received += piece
     return memoryview(received)
 
 

@@ -1,37 +1,45 @@
 """Calls the inference routes directly.
 
-FastAPI's layers are a quarter of the front's time for a request, and these routes use none of them: they read their
-own body and query, and return a finished response. FastAPI still documents them, and serves everything else.
+FastAPI's layers cost more than all else in a request, and these routes use none of them: they read their own body
+and query, and return a finished response. FastAPI still documents them, and serves the routes that take no body.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import lru_cache, partial
+from typing import NoReturn
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.routing import APIRoute
-from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 
 class DirectRoutes:
     """Takes the POST routes of the routers, whose functions take `request` and, where the path has one, `name`."""
 
-    def __init__(self, app: FastAPI, routers: Iterable[APIRouter], middleware: Callable[[ASGIApp], ASGIApp]) -> None:
+    def __init__(self, app: FastAPI, routers: Iterable[APIRouter]) -> None:
         self._app = app
         routes = (route for router in routers for route in router.routes if isinstance(route, APIRoute))
         self._routes = [route for route in routes if route.methods == {"POST"}]
-        self._with_middleware = middleware(self._answer)
+        self._route_of = lru_cache(maxsize=64)(self._match)
+        app.add_exception_handler(Exception, _leave_unanswered)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] == "POST":
-            for route in self._routes:
-                if match := route.path_regex.fullmatch(scope["path"]):
-                    scope.update(app=self._app, endpoint=route.endpoint, path_params=match.groupdict())
-                    return await self._with_middleware(scope, receive, send)
-        await asyncio.sleep(0)  # a request starts outside a task, and FastAPI needs one
-        return await self._app(scope, receive, send)
+        if scope["method"] == "POST" and (route := self._route_of(scope["path"])):
+            answer, scope["path_params"] = route
+            scope["app"] = self._app
+            await (await answer(request=Request(scope, receive)))(scope, receive, send)
+        else:  # a request starts outside a task, and FastAPI needs one
+            await asyncio.create_task(self._app(scope, receive, send))
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name = {"name": scope["path_params"]["name"]} if scope["path_params"] else {}
-        response = await scope["endpoint"](request=Request(scope, receive), **name)
-        await response(scope, receive, send)
+    def _match(self, path: str) -> tuple[Callable[..., Awaitable[Response]], dict[str, str]] | None:
+        for route in self._routes:
+            if match := route.path_regex.fullmatch(path):
+                found = match.groupdict()
+                return partial(route.endpoint, name=found["name"]) if found else route.endpoint, found
+        return None
+
+
+async def _leave_unanswered(request: Request, error: Exception) -> NoReturn:
+    """Our middleware answers, in JSON. FastAPI would get in first with plain text."""
+    raise error

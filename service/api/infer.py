@@ -9,18 +9,23 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, create_model
 from starlette.datastructures import QueryParams
 
-from engines.core.payloads import Bytes, EncodedImage, ImageResult, Payload, RawFrame
+from engines.core.payloads import Bytes, EncodedImage, Options, Payload, RawFrame
 from engines.tasks.registry import TASKS
 from service.api.bodies import read_body
+from service.api.exchanges import EXCHANGE
 from service.api.parameters import InferParameters, checked
-from service.api.replies import documented_errors, json_reply
+from service.api.replies import documented_errors, dump_json
 from service.api.uploads import unwrap
 from service.models.registry import ServedModel
 from service.runtime.errors import RequestError
 from service.runtime.records import RequestRecord
 from service.runtime.request import InferenceRequest
+from service.runtime.runtime import Runtime
 
 router = APIRouter(tags=["Inference"])
+
+_WRAPPINGS = b"multipart/form-data", b"application/json"
+_ANSWER = b'{%b,%b,"timing_ms":{"queue":%.3f,"preprocess":%.3f,"infer":%.3f,"postprocess":%.3f,"total":%.3f}}'
 
 
 class ImageSize(BaseModel):
@@ -82,17 +87,13 @@ async def infer(name: str, request: Request) -> Response:
         model = inference.choose_model(name)
         if model.plan.image is None:
             raise RequestError("bad_tensor", f"{name} takes tensors, not an image. Use /v2/models/{name}/infer.")
-        parameters = _parameters(request.scope["query_string"])
+        parameters, options = _settings(request.scope["query_string"], model, inference.runtime)
         inference.prefer(parameters.deadline_ms, parameters.priority)
         body = await read_body(request, inference)
-        if parameters.format is None or _is_wrapped(request):
-            upload = await unwrap(body)
-            if misplaced := upload.fields.keys() & InferParameters.model_fields.keys():
-                message = f"{min(misplaced)} is in the body, where it has no effect. Put it in the URL's query."
-                raise RequestError("bad_parameter", message)
-            body = upload.require_image()
-        record = await inference.run(_payload(body, parameters), parameters.options(model, inference.limits))
-        return json_reply(_answer(model, record))
+        # A raw frame's content cannot tell whether it is wrapped: its first pixels may spell anything.
+        if parameters.format is None or request.scope[EXCHANGE].head.content_type.startswith(_WRAPPINGS):
+            body = await _image_in(body)
+        return _answer(await inference.run(_payload(body, parameters), options, as_json=True))
 
 
 @router.post(
@@ -108,14 +109,18 @@ async def detect(request: Request) -> Response:
 
 
 @lru_cache(maxsize=64)  # a client sends the same query with every frame
-def _parameters(query_string: bytes) -> InferParameters:
+def _settings(query_string: bytes, model: ServedModel, runtime: Runtime) -> tuple[InferParameters, Options]:
     query = QueryParams(query_string)
-    return checked(InferParameters, {**query, "classes": query.getlist("classes")})
+    parameters = checked(InferParameters, {**query, "classes": query.getlist("classes")})
+    return parameters, parameters.options(model, runtime.config.limits)
 
 
-def _is_wrapped(request: Request) -> bool:
-    """For a raw frame the content cannot tell: its first pixels may spell anything."""
-    return request.headers.get("content-type", "").lower().startswith(("multipart/form-data", "application/json"))
+async def _image_in(body: Bytes) -> Bytes:
+    upload = await unwrap(body)
+    if upload.fields and (misplaced := upload.fields.keys() & InferParameters.model_fields.keys()):
+        message = f"{min(misplaced)} is in the body, where it has no effect. Put it in the URL's query."
+        raise RequestError("bad_parameter", message)
+    return upload.require_image()
 
 
 def _payload(data: Bytes, parameters: InferParameters) -> Payload:
@@ -124,13 +129,15 @@ def _payload(data: Bytes, parameters: InferParameters) -> Payload:
     return EncodedImage(data)
 
 
-def _answer(model: ServedModel, record: RequestRecord) -> dict[str, object]:
-    result = record.result
-    assert isinstance(result, ImageResult)
-    return {
-        "model": model.name,
-        "device": record.device,
-        "image": {"width": result.width, "height": result.height},
-        **model.task.reply(result, model.labels),
-        "timing_ms": record.timing_ms(time.monotonic()),
-    }
+def _answer(record: RequestRecord) -> Response:
+    total, prepare, run, finish = time.monotonic() - record.arrived, record.prepare_s, record.run_s, record.finish_s
+    assert prepare is not None and run is not None and finish is not None
+    queue = max(0.0, total - prepare - run - finish)
+    timing_ms = 1000 * queue, 1000 * prepare, 1000 * run, 1000 * finish, 1000 * total
+    text = _ANSWER % (_origin(record.model, record.device), record.json[1:-1], *timing_ms)
+    return Response(text, media_type="application/json")
+
+
+@lru_cache(maxsize=256)
+def _origin(model: str, device: str) -> bytes:
+    return dump_json({"model": model, "device": device})[1:-1]

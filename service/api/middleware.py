@@ -6,7 +6,6 @@ import logging
 import re
 import secrets
 import time
-from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from service.api.connections import PROBES
 from service.api.keys import ApiKey, unauthorized
 from service.api.replies import error_body, error_headers, error_status, json_reply
-from service.runtime.errors import RequestError, stopping
+from service.runtime.errors import RequestError
 
 log = logging.getLogger("abreast")
 
@@ -29,13 +28,13 @@ class RequestMiddleware:
         self._app = app
         self._key = key
         self._access_log = access_log
-        self._request_ids = (
-            b"%s-%d" % pair for pair in zip(itertools.repeat(secrets.token_hex(4).encode()), itertools.count(1))
-        )
+        self._request_ids = map(f"{secrets.token_hex(4)}-%d".encode().__mod__, itertools.count(1))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.monotonic(), 0
-        request_id = self._request_id(scope)
+        request_id = dict(scope["headers"]).get(b"x-request-id")
+        if request_id is None or not _SAFE_REQUEST_ID.fullmatch(request_id):
+            request_id = next(self._request_ids)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -49,19 +48,18 @@ class RequestMiddleware:
             await send(message)
 
         try:
-            self._check_key(scope)
-            # The routes see a GET, and uvicorn leaves out the body.
+            if self._key is not None:
+                _check_key(self._key, scope)
+            # The routes see a GET, and the exchange leaves out the body.
             await self._app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send_with_id)
         except RequestError as error:
             reply, hold_s = error_reply(error, scope), error.hold_s
             error.__traceback__ = None  # its frames hold the body, and lead back to the error
             if hold_s:
-                with suppress(asyncio.CancelledError):
-                    await asyncio.sleep(hold_s)
+                await asyncio.sleep(hold_s)
             await reply(scope, receive, send_with_id)
-        except asyncio.CancelledError:  # only by a server that will not wait; the task ends here anyway
-            if not status:
-                await error_reply(stopping(), scope)(scope, receive, send_with_id)
+        except asyncio.CancelledError:  # only by a server that will not wait, and has said so to the client
+            return
         except Exception:
             log.exception("a request failed", extra={"fields": {"request_id": request_id.decode()}})
             if not status:
@@ -77,18 +75,13 @@ class RequestMiddleware:
             }
             log.info("request", extra={"fields": fields})
 
-    def _request_id(self, scope: Scope) -> bytes:
-        for name, value in scope["headers"]:
-            if name == b"x-request-id" and _SAFE_REQUEST_ID.fullmatch(value):
-                return bytes(value)
-        return next(self._request_ids)
 
-    def _check_key(self, scope: Scope) -> None:
-        if self._key is None or scope["path"] in PROBES or self._key.is_in(scope["headers"]):
-            return
-        if scope["method"] != "POST" or not scope["path"].startswith(DEEPSTACK_PREFIX):
-            raise unauthorized()
-        scope[KEY_STILL_OWED] = self._key
+def _check_key(key: ApiKey, scope: Scope) -> None:
+    if scope["path"] in PROBES or key.is_in(scope["headers"]):
+        return
+    if scope["method"] != "POST" or not scope["path"].startswith(DEEPSTACK_PREFIX):
+        raise unauthorized()
+    scope[KEY_STILL_OWED] = key
 
 
 def error_reply(error: RequestError, scope: Scope) -> Response:

@@ -21,10 +21,11 @@ import uvloop
 from engines.core.errors import AbreastError
 from engines.images.memory import keep_large_buffers
 from service.api.app import create_app
-from service.api.connections import LimitedProtocol
+from service.api.connections import HttpConnection
 from service.api.keys import ApiKey, load_api_key
 from service.config.schema import Config
 from service.models.defaults.embedded import SHAPES_PICTURE
+from service.runtime.errors import stopping
 from service.runtime.runtime import Runtime
 
 log = logging.getLogger("abreast")
@@ -62,7 +63,7 @@ async def _run(config: Config, key: ApiKey | None, listener: socket.socket) -> N
     server = _Server(
         uvicorn.Config(
             create_app(runtime, key),
-            http=cast(Any, partial(LimitedProtocol, config.limits)),
+            http=cast(Any, partial(HttpConnection, config.limits)),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -88,6 +89,8 @@ async def _run(config: Config, key: ApiKey | None, listener: socket.socket) -> N
         await asyncio.wait([http, models], return_when=asyncio.FIRST_COMPLETED)
         server.should_exit = True
         await http
+        for connection in list(server.server_state.connections):  # those that it would not wait for
+            cast(HttpConnection, connection).turn_away(stopping())
         if models.done():
             models.result()
     finally:

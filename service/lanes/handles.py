@@ -1,14 +1,20 @@
-"""A payload as it crosses to a lane: where it lies in shared memory, and how to read it."""
+"""A job as it crosses to a lane: where its payload lies in shared memory, how to read it, and its options."""
 
+import pickle
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from engines.core.payloads import Bytes, EncodedImage, Payload, RawFrame, Tensors
+from engines.core.payloads import Bytes, EncodedImage, Options, Payload, RawFrame, Tensors
 from service.processes.shared_memory import Region, SharedReader
 
 Handle = tuple[Any, ...]  # plain values, which pickle several times as fast as objects; the first names the kind
+
+# A client sends the same options with every frame.
+pack_options: Callable[[Options], bytes] = lru_cache(maxsize=64)(pickle.dumps)
+unpack_options: Callable[[bytes], Options] = lru_cache(maxsize=64)(pickle.loads)
 
 
 def handle_of(payload: Payload, share: Callable[[Bytes], Region]) -> Handle:

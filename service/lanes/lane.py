@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import os
 import subprocess
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Literal, Protocol, cast
 
@@ -15,7 +16,6 @@ from service.lanes.messages import (
     Done,
     Failed,
     Heartbeat,
-    LaneReady,
     LaneSpec,
     Measure,
     Measured,
@@ -24,6 +24,7 @@ from service.lanes.messages import (
     Skipped,
     Stop,
 )
+from service.lanes.progress import ProgressReader, Step
 from service.processes.channel import MessageDecoder, encode
 from service.processes.child import ChildProcess, describe_exit
 
@@ -40,7 +41,7 @@ _MOST_BACKOFF_S = 30.0
 
 
 class LaneListener(Protocol):
-    def lane_said(self, messages: list[object]) -> None: ...
+    def lane_said(self, endings: Iterable[Done | Rejected | Skipped] = ()) -> None: ...
     def lane_went_down(self, lane: "Lane", device_at_fault: bool) -> None: ...
     def lane_came_up(self, lane: "Lane") -> None: ...
 
@@ -58,6 +59,7 @@ class Lane(asyncio.Protocol):
         self.listener: LaneListener | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
+        self._progress: ProgressReader | None = None
         self._decoder = MessageDecoder()
         self._failure: Failed | None = None
         self._answer: asyncio.Future[object] | None = None
@@ -82,14 +84,34 @@ class Lane(asyncio.Protocol):
         """`give_back` is called once the process can no longer read the job's shared memory."""
         self._loans[job] = give_back
 
+    def progress(self) -> Iterable[Step]:
+        """What its jobs have done since the last call."""
+        return self._progress.read() if self._loans and self._progress else ()
+
+    def follow_progress(self, closely: bool) -> None:
+        """Whether the listener is called at each step of a job, and not only at its end."""
+        if self._progress is None:
+            return
+        if closely and self.listener:
+            asyncio.get_running_loop().add_reader(self._progress.fd, self.listener.lane_said)
+        else:
+            asyncio.get_running_loop().remove_reader(self._progress.fd)
+
     async def start(self) -> None:
         """Returns once the models are loaded and warm."""
         self.state, self._failure, self._decoder = "starting", None, MessageDecoder()
         self._closed.clear()
-        child = ChildProcess("service.lanes.process", [self.spec.shared_memory_fd])
-        self._process = child.process
+        progress = ProgressReader()
+        try:
+            child = ChildProcess("service.lanes.process", [self.spec.shared_memory_fd, progress.writing_fd])
+        except OSError:
+            progress.close()
+            raise
+        finally:
+            os.close(progress.writing_fd)
+        self._process, self._progress = child.process, progress
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=child.connection)
-        await self._ask(self.spec)
+        await self._ask(self.spec._replace(progress_fd=progress.writing_fd))
 
     async def measure(self) -> dict[str, StageTimes]:
         return cast(Measured, await self._ask(Measure())).by_model
@@ -134,21 +156,25 @@ class Lane(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silent_beats = 0
-        news = []
+        endings, returned = [], []
         for message in self._decoder.feed(data):
             kind = type(message)
-            if kind in (Done, Rejected, Released) or (kind is Skipped and not message.still_read):
-                self._loans.pop(message.id)()
-            if kind is Failed:
+            if kind is Done or kind is Rejected or kind is Skipped:
+                endings.append(message)
+                if kind is not Skipped or not message.still_read:
+                    returned.append(message.id)
+            elif kind is Released:
+                returned.append(message.id)
+            elif kind is Failed:
                 self._failure = message
                 self._hang_up()
-            elif kind in (LaneReady, Measured):
+            elif kind is not Heartbeat:
                 self.state = "ready"
                 self._settle(message)
-            elif kind not in (Heartbeat, Released):
-                news.append(message)
-        if news and self.listener:
-            self.listener.lane_said(news)
+        if self.listener and self._loans:
+            self.listener.lane_said(endings)
+        for job in returned:
+            self._loans.pop(job)()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._transport = None
@@ -159,6 +185,10 @@ class Lane(asyncio.Protocol):
         self._settle(None)
         if was_ready and self.listener:
             self.listener.lane_went_down(self, self._failure is not None and self._failure.device_at_fault)
+        if self._progress is not None:
+            self.follow_progress(False)
+            self._progress.close()
+            self._progress = None
 
     def _hang_up(self) -> None:
         """Before the process has gone: one that is stuck in a driver may take long to die."""

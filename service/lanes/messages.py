@@ -1,10 +1,10 @@
-"""What the front and a lane say to each other. Times are `time.monotonic`, which all processes share."""
+"""What the front and a lane say to each other. A job's steps go another way: see progress.py."""
 
 from typing import NamedTuple
 
 from engines.core.devices import Device
 from engines.core.errors import InputError
-from engines.core.payloads import Options, Result
+from engines.core.payloads import Result
 from engines.core.plan import Artifact
 from engines.tasks.warm_up import StageTimes
 from service.lanes.handles import Handle
@@ -17,6 +17,7 @@ HEARTBEAT_S = 0.25
 class LaneModel(NamedTuple):
     name: str
     artifact: Artifact
+    labels: tuple[str, ...]
     reduced_decode: bool = False
 
 
@@ -28,6 +29,7 @@ class LaneSpec(NamedTuple):
     device_timeout_s: float | None
     log_format: str
     shared_memory_fd: int
+    progress_fd: int = -1  # new for each process
 
 
 class Measure(NamedTuple):
@@ -38,9 +40,10 @@ class SubmitJob(NamedTuple):
     id: int
     model: str
     payload: Handle
-    options: Options
+    options: bytes  # from `pack_options`
     priority: int
-    deadline: float  # not started after this
+    deadline: float  # not started after this, by `time.monotonic`
+    as_json: bool = False
 
 
 class Grant(NamedTuple):
@@ -62,41 +65,16 @@ class LaneReady(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    pass
+    """Also sent to make the front read the progress."""
 
 
 class Measured(NamedTuple):
     by_model: dict[str, StageTimes]
 
 
-class Prepared(NamedTuple):
-    """Follows Skipped where the job was dropped during its decoding."""
-
-    id: int
-    at: float
-    prepare_s: float
-
-
-class Queued(NamedTuple):
-    """It is about to be handed to the driver, behind the job that runs."""
-
-    id: int
-
-
-class Started(NamedTuple):
-    id: int
-    at: float
-
-
-class Finished(NamedTuple):
-    id: int
-    at: float
-    run_s: float
-
-
 class Done(NamedTuple):
     id: int
-    result: Result
+    result: Result | bytes  # the latter `as_json`
     prepare_s: float
     finish_s: float
 
@@ -122,4 +100,4 @@ class Failed(NamedTuple):
     device_at_fault: bool
 
 
-send_compactly(SubmitJob, Grant, Prepared, Queued, Started, Finished, Done)
+send_compactly(SubmitJob, Grant, Heartbeat, Done)

@@ -5,10 +5,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import orjson
+
 from engines.builds.loading import open_engine
 from engines.core.engine import Engine, Slot
+from engines.core.payloads import ImageResult, Result
 from engines.core.plan import Plan
 from engines.tasks.processor import Processor
+from engines.tasks.registry import TASKS
 from engines.tasks.warm_up import StageTimes, sample_payload, time_stages
 from service.lanes.messages import LaneSpec
 
@@ -25,6 +29,7 @@ class LoadedModel:
     processor: Processor
     engine: Engine
     free_slots: list[Slot]  # shared by the models that share the engine
+    labels: tuple[str, ...] = ()
     run_s: float = 0.0  # as last measured, then a quick one among the latest runs
     finish_s: float = 0.0  # of the latest job
     _runs_s: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_RUNS))
@@ -34,6 +39,12 @@ class LoadedModel:
         self._runs_s.append(run_s)
         if len(self._runs_s) == _REMEMBERED_RUNS:
             self.run_s = sorted(self._runs_s)[_REMEMBERED_RUNS // 4]
+
+    def describe(self, result: Result) -> bytes:
+        """As a JSON object. It is written here since there are several lanes, and only one front."""
+        assert isinstance(result, ImageResult)
+        size, found = {"width": result.width, "height": result.height}, TASKS[self.plan.task].reply(result, self.labels)
+        return orjson.dumps({"image": size, **found}, option=orjson.OPT_SERIALIZE_NUMPY)
 
     def measure(self, most_runs: int = _MOST_TIMED_RUNS) -> StageTimes:
         """Medians over a few runs of a sample. Call it only while no job holds a slot."""
@@ -46,7 +57,7 @@ def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
     """Models with the same build share one loaded engine."""
     engines: dict[Path, tuple[Engine, list[Slot]]] = {}
     models = {}
-    for name, artifact, reduced_decode in spec.models:
+    for name, artifact, labels, reduced_decode in spec.models:
         is_new = artifact.folder not in engines
         if is_new:
             engine = open_engine(
@@ -58,7 +69,7 @@ def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
             )
             engines[artifact.folder] = closing.enter_context(engine), list(engine.slots)
         processor = Processor(artifact, reduced_decode=reduced_decode)
-        model = models[name] = LoadedModel(artifact.plan, processor, *engines[artifact.folder])
+        model = models[name] = LoadedModel(artifact.plan, processor, *engines[artifact.folder], labels)
         if is_new:
             model.measure(most_runs=1)  # a first run is slow, and says nothing of the next
         model.measure(most_runs=1)

@@ -12,6 +12,7 @@ from engines.images.memory import keep_large_buffers
 from service.common.logs import configure_logging
 from service.lanes.messages import LaneReady, LaneSpec
 from service.lanes.models import load_models
+from service.lanes.progress import ProgressWriter
 from service.lanes.watchdog import Watchdog, fail
 from service.lanes.worker import Worker
 from service.processes.channel import Channel
@@ -30,11 +31,11 @@ def main(channel: Channel) -> None:
     threading.excepthook = lambda crash: _die(channel, crash.exc_value)
     with ExitStack() as closing:
         try:
-            memory = SharedReader(spec.shared_memory_fd)
+            memory, progress = SharedReader(spec.shared_memory_fd), ProgressWriter(spec.progress_fd)
             models = load_models(spec, closing)
             gc.freeze()
             channel.send(LaneReady())
-            Worker(models, channel, memory, Watchdog(spec, channel), spec.prepare_workers).run()
+            Worker(models, channel, progress, memory, Watchdog(spec, channel), spec.prepare_workers).run()
         except Exception as error:
             _die(channel, error)
 

@@ -7,7 +7,9 @@ from operator import attrgetter
 from typing import Any
 
 from engines.core.engine import Slot
-from service.lanes.messages import Prepared, SubmitJob
+from engines.core.payloads import Options
+from service.lanes.handles import unpack_options
+from service.lanes.messages import SubmitJob
 from service.lanes.models import LoadedModel
 
 # Jobs of a model that are decoded before their grant, beyond one for each decoder. The rest of a deep queue stays
@@ -19,19 +21,15 @@ _DECODE_AHEAD = 4
 class WorkItem:
     job: SubmitJob
     model: LoadedModel
+    options: Options
     urgency: tuple[int, float, int]
     granted: bool = False
     in_hand: bool = False  # a host thread is preparing or loading it
     dropped: bool = False
     prepared: Any = None
     slot: Slot | None = None
-    unsent: Prepared | None = None  # goes out with the next message, to spare the front a wake-up
     prepare_s: float = 0.0
     started: float = 0.0
-
-    def with_unsent(self, message: object) -> list[object]:
-        unsent, self.unsent = self.unsent, None
-        return [message] if unsent is None else [unsent, message]
 
 
 _by_urgency = attrgetter("urgency")
@@ -49,15 +47,13 @@ class WorkQueue:
         self._decoders = decoders
 
     def add(self, job: SubmitJob, model: LoadedModel) -> None:
-        item = self.waiting[job.id] = WorkItem(job, model, (job.priority, job.deadline, job.id))
+        urgency = job.priority, job.deadline, job.id
+        item = self.waiting[job.id] = WorkItem(job, model, unpack_options(job.options), urgency)
         bisect.insort(self._by_model.setdefault(job.model, []), item, key=_by_urgency)
 
     def grant(self, item: WorkItem) -> None:
         item.granted = True
         self._granted.append(item)
-
-    def granted_before(self, item: WorkItem) -> int:
-        return self._granted.index(item)
 
     def remove(self, item: WorkItem) -> None:
         del self.waiting[item.job.id]

@@ -10,23 +10,22 @@ from contextlib import suppress
 from engines.core.errors import DeviceFault, InputError, ModelError
 from engines.images.decoding import is_out_of_memory
 from service.lanes.handles import payload_of
+from service.lanes.idle_threads import IdleThreads
 from service.lanes.messages import (
     Done,
     Drop,
-    Finished,
     Grant,
+    Heartbeat,
     Measure,
     Measured,
-    Prepared,
-    Queued,
     Rejected,
     Released,
     Skipped,
-    Started,
     Stop,
     SubmitJob,
 )
 from service.lanes.models import LoadedModel
+from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressWriter, Step
 from service.lanes.watchdog import Watchdog
 from service.lanes.work_queue import WorkItem, WorkQueue
 from service.processes.channel import Channel
@@ -44,6 +43,7 @@ class Worker:
         self,
         models: dict[str, LoadedModel],
         channel: Channel,
+        progress: ProgressWriter,
         memory: SharedReader,
         watchdog: Watchdog,
         decoders: int,
@@ -51,12 +51,13 @@ class Worker:
     ) -> None:
         self._models = models
         self._channel = channel
+        self._progress = progress
         self._memory = memory
         self._watchdog = watchdog
         self._clock = clock
         self._lock = threading.Lock()
-        self._host_wakeup = threading.Condition(self._lock)
-        self._device_wakeup = threading.Condition(self._lock)
+        self._idle_hosts = IdleThreads(self._lock)
+        self._idle_device = IdleThreads(self._lock)
         self._work = WorkQueue(decoders)
         self._running: deque[WorkItem] = deque()
         self._measure_asked = False
@@ -99,25 +100,25 @@ class Worker:
                     self._end_unrun(item, Skipped(message.id, still_read=item.in_hand))
                 elif isinstance(message, Measure):
                     self._measure_asked = True
-                    self._device_wakeup.notify()
+                    self._idle_device.wake()
                 elif isinstance(message, Stop):
                     self._stopping = True
-                    self._device_wakeup.notify()
-                    self._host_wakeup.notify_all()
+                    self._idle_device.wake()
+                    self._idle_hosts.wake_all()
             self._wake_those_with_work()
 
     def _wake_those_with_work(self) -> None:
-        if self._work.next_for_device():
-            self._device_wakeup.notify()
-        if self._work.ran or self._work.next_for_host():
-            self._host_wakeup.notify()
+        if self._idle_device.can_wake and self._work.next_for_device():
+            self._idle_device.wake()
+        if self._idle_hosts.can_wake and (self._work.ran or self._work.next_for_host()):
+            self._idle_hosts.wake()
 
     def _end_unrun(self, item: WorkItem, ending: Skipped | Rejected) -> None:
         item.dropped = True
         self._work.remove(item)
         if not item.in_hand:
             self._work.release_slot(item)
-        self._channel.send(*item.with_unsent(ending))
+        self._channel.send(ending)
 
     def _serve_host(self) -> None:
         while step := self._await_host_work():
@@ -141,7 +142,7 @@ class Worker:
                         self._add_host_threads()
                     step = self._advance, item
                 else:
-                    self._host_wakeup.wait()
+                    self._idle_hosts.wait()
                     continue
                 self._wake_those_with_work()
                 return step
@@ -154,46 +155,38 @@ class Worker:
             if item.slot is None:
                 item.prepared = item.model.processor.prepare(payload_of(item.job.payload, self._memory))
             else:
-                item.model.processor.load(item.prepared, item.slot, item.job.options)
+                item.model.processor.load(item.prepared, item.slot, item.options)
         except Exception as error:
             ending = _rejection(item, error)
         now = self._clock()
         item.prepare_s += now - began
+        if is_news := ending is None and item.slot is None:
+            self._progress.report((now, PREPARED, item.job.id, item.prepare_s))
         with self._lock:
             self._work.put_back(item)
-            if ending is None and item.slot is None:
-                item.unsent = Prepared(item.job.id, now, item.prepare_s)
             if item.dropped:
                 self._work.release_slot(item)
-                self._channel.send(*item.with_unsent(Released(item.job.id)))
-                return
-            if ending is not None:
+                self._channel.send(Released(item.job.id))
+            elif ending is not None:
                 self._end_unrun(item, ending)
-                return
-            if item.slot is not None and item.granted:
-                self._device_wakeup.notify()
-            if item.unsent is None or (item.granted and self._is_next(item)):
-                return
-            report, item.unsent = item.unsent, None
-        self._channel.send(report)
-
-    def _is_next(self, item: WorkItem) -> bool:
-        """Whether the device can take it as soon as it is loaded, so that its next message is not far off."""
-        return len(self._running) + self._work.granted_before(item) < item.model.engine.queue_depth
+            elif item.slot is not None and item.granted:
+                self._idle_device.wake()
+        if is_news and not item.granted:  # the front has something to decide
+            self._channel.send(Heartbeat())
 
     def _finish(self, item: WorkItem) -> None:
         assert item.slot is not None
-        began = self._clock()
+        began, model = self._clock(), item.model
         try:
-            result = item.model.processor.finish(item.prepared, item.slot, item.job.options)
+            result = model.processor.finish(item.prepared, item.slot, item.options)
+            answer = model.describe(result) if item.job.as_json else result
         except Exception as error:
             self._channel.send(_rejection(item, error))
         else:
-            finish_s = item.model.finish_s = self._clock() - began
-            self._channel.send(Done(item.job.id, result, item.prepare_s, finish_s))
+            finish_s = model.finish_s = self._clock() - began
+            self._channel.send(Done(item.job.id, answer, item.prepare_s, finish_s))
         with self._lock:
             self._work.release_slot(item)
-            self._wake_those_with_work()
 
     def _device_step(self) -> bool:
         with self._lock:
@@ -230,31 +223,31 @@ class Worker:
                 return item
             if current is not None:
                 patience = current.started + _QUEUEING_SHARE * current.model.run_s - self._clock()
-                if patience <= 0 or not self._work.waiting or not self._device_wakeup.wait(patience):
+                if patience <= 0 or not self._work.waiting or not self._idle_device.wait(patience):
                     return None
             elif self._stopping or self._measure_asked:
                 return None
             else:
-                self._device_wakeup.wait()
+                self._idle_device.wait()
 
     def _submit(self, item: WorkItem) -> None:
         assert item.slot is not None
         # Said first: should the job crash the process, the front must know not to try it elsewhere.
         if len(self._running) == 1:
-            self._channel.send(*self._start(item, self._clock()))
+            self._progress.report(self._start(item, self._clock()))
             item.started = self._clock()
         else:
-            self._channel.send(*item.with_unsent(Queued(item.job.id)))
+            self._progress.report((self._clock(), QUEUED, item.job.id, 0))
         try:
             item.model.engine.submit(item.slot)
         except DeviceFault:
-            self._channel.send(Started(item.job.id, self._clock()))  # the fault may be this job's
+            self._progress.report((self._clock(), STARTED, item.job.id, 0))  # the fault may be this job's
             raise
 
-    def _start(self, item: WorkItem, now: float) -> list[object]:
+    def _start(self, item: WorkItem, now: float) -> Step:
         item.started = now
         self._watchdog.device_started(item.model.run_s)
-        return item.with_unsent(Started(item.job.id, now))
+        return now, STARTED, item.job.id, 0
 
     def _collect(self) -> None:
         item, ending = self._running[0], None
@@ -267,10 +260,14 @@ class Worker:
         self._watchdog.device_finished()
         run_s = now - item.started
         item.model.note_run(run_s)
-        news: list[object] = [ending or Finished(item.job.id, now, run_s)]
+        steps: list[Step] = []
+        if ending is None:
+            steps.append((now, FINISHED, item.job.id, run_s))
+        else:
+            self._channel.send(ending)
         if len(self._running) > 1:
-            news += self._start(self._running[1], now)
-        self._channel.send(*news)
+            steps.append(self._start(self._running[1], now))
+        self._progress.report(*steps)
         with self._lock:
             self._running.popleft()
             # With nothing else in the lane, finishing here saves waking a thread. It must be the quicker stage, so
@@ -284,6 +281,8 @@ class Worker:
             self._wake_those_with_work()
         if finishes_here:
             self._on_host(self._finish, item)
+            with self._lock:
+                self._wake_those_with_work()
 
 
 def _rejection(item: WorkItem, error: Exception) -> Rejected:

@@ -24,11 +24,11 @@ class ServedModel:
     labels: tuple[str, ...]
     deadline_s: float
 
-    @property
+    @cached_property
     def config(self) -> ModelConfig:
         return self.placements[0].config
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
         """The first replica's. They all agree on the task, the inputs and the results."""
         return self.placements[0].artifact.plan

@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from engines.core.payloads import Bytes
@@ -36,11 +37,8 @@ class MemoryBudget:
     def __init__(self, limit_mb: float) -> None:
         self.limit = limit_mb * MEGABYTE
         self.pool = SharedPool()
-        self.levels: dict[int, _PriorityShare] = {}
-
-    @property
-    def held(self) -> int:
-        return sum(level.held for level in self.levels.values())
+        self.held = 0
+        self.levels: defaultdict[int, _PriorityShare] = defaultdict(_PriorityShare)
 
     def check(self, size: int, priority: int, own: int) -> None:
         """Raises where a request that needs `own` in all cannot have `size` more. Lower priority does not count."""
@@ -59,11 +57,10 @@ class MemoryBudget:
 
     def make_room(self, size: int, priority: int, own: int) -> None:
         """Requests of lower priority give way, the lowest and newest first."""
-        if own <= self.limit and self.held + size <= self.limit:
-            return
         self.check(size, priority, own)
         while self.held + size > self.limit:
-            next(reversed(self.levels[max(self.levels)].claims)).give_way(
+            lowest = max(each for each, level in self.levels.items() if level.claims)
+            next(reversed(self.levels[lowest].claims)).give_way(
                 self._refusal("This request had to give its memory to one of higher priority.")
             )
 
@@ -87,22 +84,31 @@ class MemoryClaim:
         self._size = 0
         self._decode: tuple[_Decodes, int] | None = None
         self._buffers: list[SharedBuffer] = []
+        self._written = 0
         self._users = 1
         self._displaced: RequestError | None = None
 
     def check(self, size: int) -> None:
         """Raises where `hold` would, and takes nothing."""
-        self._budget.check(size, self.priority, self._size + size)
+        if self._budget.held + size > self._budget.limit:
+            self._budget.check(size, self.priority, self._size + size)
 
     def hold(self, size: int) -> None:
-        self._make_room(size, size).held += size
+        self._grow(size, size)
         self._size += size
+
+    def hold_written(self, count: int) -> None:
+        """Of the newest buffer, as it fills: a client that only promises a large body takes no fresh memory."""
+        buffer = self._buffers[-1]
+        if (size := min(max(count, buffer.resident), len(buffer.view))) > self._written:
+            self.hold(size - self._written)
+            self._written = size
 
     def hold_decoded(self, size: int, decoders: Hashable, at_once: int) -> None:
         """Until `end_decoding`, for an image that waits for these decoders."""
-        decodes = self._join().decodes.setdefault(decoders, _Decodes(at_once))
-        growth = decodes.growth_with(size)
-        self._make_room(growth, size).held += growth
+        known = (self._level or self._join()).decodes
+        decodes = known.get(decoders) or known.setdefault(decoders, _Decodes(at_once))
+        self._grow(decodes.growth_with(size), size)
         bisect.insort(decodes.sizes, size)
         self._decode = decodes, size
 
@@ -110,7 +116,9 @@ class MemoryClaim:
         if self._decode is not None and self._level is not None:
             (decodes, size), self._decode = self._decode, None
             del decodes.sizes[bisect.bisect_left(decodes.sizes, size)]
-            self._level.held -= decodes.growth_with(size)
+            freed = decodes.growth_with(size)
+            self._level.held -= freed
+            self._budget.held -= freed
 
     def change_priority(self, priority: int) -> None:
         if priority != self.priority:
@@ -120,14 +128,15 @@ class MemoryClaim:
             if size:
                 self.hold(size)
 
-    def new_buffer(self, size: int) -> SharedBuffer:
-        """The caller holds its bytes as it writes them."""
+    def new_buffer(self, size: int) -> memoryview:
+        """Call `hold_written` before or as it is filled."""
         try:
             self._buffers.append(self._budget.pool.acquire(size))
         except OSError as error:
             log.error("There is no shared memory for a request of %d bytes: %s", size, error)
             raise out_of_memory() from None
-        return self._buffers[-1]
+        self._written = 0
+        return self._buffers[-1].view
 
     def share(self, data: Bytes) -> Region:
         """Where a lane finds these bytes. They are copied only if they are not in one of this claim's buffers."""
@@ -136,12 +145,13 @@ class MemoryClaim:
             if region := buffer.region_of(view):
                 return region
         self.hold(len(view))
-        buffer = self.new_buffer(len(view))
-        buffer.view[:] = view
-        return buffer.offset, len(view)
+        self.new_buffer(len(view))[:] = view
+        return self._buffers[-1].offset, len(view)
 
-    def add_user(self) -> None:
+    def lend(self) -> Callable[[], None]:
+        """To one more user. Returns what that calls when it has done."""
         self._users += 1
+        return self.release
 
     def release(self) -> None:
         self._users -= 1
@@ -158,25 +168,24 @@ class MemoryClaim:
         if self.on_give_way is not None:
             self.on_give_way(refusal)
 
-    def _make_room(self, growth: int, size: int) -> _PriorityShare:
-        level = self._join()
-        self._budget.make_room(growth, self.priority, self._size + size)
-        return level
+    def _grow(self, growth: int, size: int) -> None:
+        level, budget = self._level or self._join(), self._budget
+        if budget.held + growth > budget.limit or self._size + size > budget.limit:
+            budget.make_room(growth, self.priority, self._size + size)
+        level.held += growth
+        budget.held += growth
 
     def _join(self) -> _PriorityShare:
         if self._displaced is not None:
             raise self._displaced
-        if self._level is None:
-            levels = self._budget.levels
-            self._level = levels.get(self.priority) or levels.setdefault(self.priority, _PriorityShare())
-            self._level.claims[self] = None
-        return self._level
+        level = self._level = self._budget.levels[self.priority]
+        level.claims[self] = None
+        return level
 
     def _leave(self) -> None:
         if (level := self._level) is not None:
             self.end_decoding()
             level.held -= self._size
+            self._budget.held -= self._size
             del level.claims[self]
-            if not level.claims:
-                del self._budget.levels[self.priority]
             self._level, self._size = None, 0

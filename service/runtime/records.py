@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
-from engines.core.payloads import Options, Result
+from engines.core.payloads import Result
 from service.lanes.handles import Handle
 from service.runtime.budget import MemoryClaim
 from service.runtime.errors import RequestError
@@ -18,7 +18,6 @@ _OUTCOME_BY_CODE: dict[str, Outcome] = {
     **dict.fromkeys(("lane_down", "out_of_memory", "failed", "internal"), "failed"),
     "deadline_missed": "dropped",
 }
-_DEFAULT_OPTIONS = Options()
 
 
 @dataclass(eq=False, slots=True)
@@ -31,12 +30,14 @@ class RequestRecord:
     priority: int
     handle: Handle = ()
     memory: MemoryClaim | None = None
-    options: Options = _DEFAULT_OPTIONS
+    options: bytes = b""
+    as_json: bool = False
     megapixels: float | None = None
     image_format: str | None = None  # a file's, as "jpeg", or a raw frame's, as "nv12"
 
     id: int = 0  # new for each lane that it is offered to
     device: str | None = None
+    granted: bool = False
     prepared: bool = False
     queued: bool = False  # handed to the driver, behind another job
     started: float | None = None
@@ -46,10 +47,10 @@ class RequestRecord:
     held_s: float = 0.0  # ready, with its device free, and held back for another lane's sake
     ended: float = 0.0
     result: Result | None = None
+    json: bytes = b""  # `as_json`, in place of the result: an object with `image` and the task's own keys
     error: RequestError | None = None
 
     settled: "asyncio.Future[None] | None" = None
-    timer: asyncio.TimerHandle | None = None
 
     @property
     def is_settled(self) -> bool:
@@ -61,10 +62,3 @@ class RequestRecord:
         if self.error is None:
             return "on_time" if self.ended <= self.deadline else "late"
         return _OUTCOME_BY_CODE.get(self.error.code, "invalid")
-
-    def timing_ms(self, now: float) -> dict[str, float]:
-        """`queue` is all that is not one of the three stages."""
-        stages = {"preprocess": self.prepare_s or 0.0, "infer": self.run_s or 0.0, "postprocess": self.finish_s or 0.0}
-        total = now - self.arrived
-        seconds = {"queue": max(0.0, total - sum(stages.values())), **stages, "total": total}
-        return {stage: round(1000 * value, 3) for stage, value in seconds.items()}

@@ -10,7 +10,7 @@ from engines.core.payloads import EncodedImage, Options, Payload, RawFrame, Tens
 from engines.images.checks import check_payload
 from engines.images.header import decoded_bytes, read_header
 from service.config.schema import LOWEST_PRIORITY
-from service.lanes.handles import handle_of
+from service.lanes.handles import handle_of, pack_options
 from service.models.registry import ServedModel
 from service.runtime.budget import MemoryClaim
 from service.runtime.errors import RequestError, client_left, out_of_memory
@@ -46,7 +46,7 @@ class InferenceRequest:
 
     def __exit__(self, kind: object, raised: BaseException | None, trace: TracebackType | None) -> None:
         runtime, now, model, record = self.runtime, time.monotonic(), self._model, self._record
-        error = _as_request_error(raised)
+        error = None if raised is None else _as_request_error(raised)
         if record is not None:
             record.ended = now
             runtime.dispatcher.close(record)
@@ -98,8 +98,8 @@ class InferenceRequest:
         if self._record is not None:
             self.runtime.dispatcher.abandon(self._record)
 
-    async def run(self, payload: Payload, options: Options) -> RequestRecord:
-        """Returns a record that has its result."""
+    async def run(self, payload: Payload, options: Options, *, as_json: bool = False) -> RequestRecord:
+        """Returns a record that has its `result` or, for an image and if asked, its `json`."""
         model, memory = self._model, self.memory
         assert model is not None
         if self._abandoned:
@@ -108,7 +108,8 @@ class InferenceRequest:
         record = RequestRecord(model.name, self._arrived, self._arrived + self._deadline_s, memory.priority)
         if not isinstance(payload, Tensors):
             self._expect_image(payload, model, record)
-        record.handle, record.memory, record.options = handle_of(payload, memory.share), memory, options
+        record.handle, record.memory = handle_of(payload, memory.share), memory
+        record.options, record.as_json = pack_options(options), as_json
         self._record, dispatcher = record, self.runtime.dispatcher
         memory.on_give_way = lambda _: dispatcher.drop_unless_started(record)
         await dispatcher.submit(record)
@@ -130,8 +131,8 @@ class InferenceRequest:
         self.memory.hold_decoded(decoded_bytes(header), devices, self.runtime.decoders * len(devices))
 
 
-def _as_request_error(raised: BaseException | None) -> RequestError | None:
-    if raised is None or isinstance(raised, RequestError):
+def _as_request_error(raised: BaseException) -> RequestError | None:
+    if isinstance(raised, RequestError):
         return raised
     if isinstance(raised, InputError):
         return RequestError.from_input(raised)

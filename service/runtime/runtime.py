@@ -75,7 +75,7 @@ class Runtime:
             log.warning("%s", reason)
         placements = await _in_background(partial(place, self.config))
         labels = {each.name: labels_for(each.name, each.artifact.plan, each.config.labels) for each in placements}
-        await self._start_lanes(placements)
+        await self._start_lanes(placements, labels)
         for device, lane in self.lanes.items():  # one at a time, so that each is timed alone
             self.costs.warm_up |= {Replica(name, device): stages for name, stages in (await lane.measure()).items()}
         await self._read_board()  # the counters may have arrived during a build of minutes
@@ -129,11 +129,12 @@ class Runtime:
             raise RequestError("starting", message, retry_after_s=1)
 
     def model(self, name: str) -> ServedModel:
+        if self.started and (model := self.models.get(name)):
+            return model
         known = self.models if self.started else self.config.models
-        if name not in known:
-            raise RequestError("unknown_model", f"No model is named {name[:100]!r}. {suggest(name, known)}.")
-        self.require_started()
-        return self.models[name]
+        if name in known:
+            self.require_started()
+        raise RequestError("unknown_model", f"No model is named {name[:100]!r}. {suggest(name, known)}.")
 
     def default_detector(self) -> str:
         self.require_started()
@@ -146,7 +147,7 @@ class Runtime:
     def is_ready(self, model: ServedModel) -> bool:
         return any(self.lanes[device].state == "ready" for device in model.devices)
 
-    async def _start_lanes(self, placements: list[Placement]) -> None:
+    async def _start_lanes(self, placements: list[Placement], labels: dict[str, tuple[str, ...]]) -> None:
         devices = list(dict.fromkeys(placement.device for placement in placements))
         cores = len(os.sched_getaffinity(0))
         self.decoders = max(1, min(_MOST_DECODERS, -(-cores // len(devices))))
@@ -154,7 +155,9 @@ class Runtime:
         server = self.config.server
         for device in devices:
             own = [each for each in placements if each.device == device]
-            models = tuple(LaneModel(each.name, each.artifact, each.config.reduced_decode) for each in own)
+            models = tuple(
+                LaneModel(each.name, each.artifact, labels[each.name], each.config.reduced_decode) for each in own
+            )
             spec = LaneSpec(
                 device,
                 models,

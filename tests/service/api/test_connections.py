@@ -1,6 +1,8 @@
 """Clients that use HTTP in less usual ways."""
 
 import asyncio
+import itertools
+import re
 import socket
 import urllib.error
 import urllib.request
@@ -11,7 +13,8 @@ import uvicorn
 import uvloop
 from uvicorn.server import ServerState
 
-from service.api.connections import LimitedProtocol
+from service.api.connections import HttpConnection
+from service.api.heads import RequestHead
 from service.config.schema import LimitsConfig
 from tests.scenes import PICTURE
 
@@ -32,6 +35,44 @@ def test_an_offer_of_http2_is_declined_and_the_body_is_kept(server):
     offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
     replies = all_replies(server, post(offer) * 2 + post(b"Connection: close\r\n"))
     assert replies.count(b"HTTP/1.1 ") == replies.count(b'"blue disc"') == 3
+
+
+def chunked(model, chunks):
+    return b"POST /v1/models/%b/infer HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n%b" % (model, chunks)
+
+
+def test_a_chunked_body_is_followed_by_the_next_request_whether_it_is_read_or_refused(server):
+    pieces = [PICTURE[start : start + 7] for start in range(0, len(PICTURE), 7)]
+    chunks = b"".join(b"%X;note=1\r\n%b\r\n" % (len(piece), piece) for piece in pieces) + b"0\r\nSum: 1\r\n\r\n"
+    requests = chunked(b"shapes", chunks) + chunked(b"nothing", chunks) + b"\r\n" + post(b"Connection: close\r\n")
+    replies = all_replies(server, requests)
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"404", b"200"]
+    assert replies.count(b'"blue disc"') == 2
+
+
+@pytest.mark.parametrize(
+    "malformed",
+    [
+        *(chunked(b"shapes", each) for each in (b"-1\r\n", b"0x1\r\n", b"1\r\nab\r\n", b"1\nx\r\n", b"1" * 20_000)),
+        post(b"Transfer-Encoding: chunked\r\n"),
+        post(b"Content-Length: 1\r\n"),
+        b"POST /v2 HTTP/1.1\r\nTransfer-Encoding: gzip\r\n\r\n",
+        "GET /å HTTP/1.1\r\n\r\n".encode(),
+    ],
+    ids=itertools.count(),
+)
+def test_a_request_whose_end_is_in_doubt_is_the_last(server, malformed):
+    replies = all_replies(server, malformed + GET)
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"400"]
+
+
+def test_a_head_serves_again_only_if_nothing_but_the_length_differs():
+    first, head = b"POST /a HTTP/1.1\r\ncontent-LENGTH: 12\r\nX-Key: k\r\n\r\n", RequestHead()
+    assert head.take(bytearray(first))
+    again = bytearray(first.replace(b"12", b"345") + b"body")
+    assert (head.take_again(again), head.length, again) == (True, 345, b"body")
+    changes = [(b"/a", b"/b"), (b": k", b": x"), (b"12", b"+1"), (b"12", b""), (b"12", b"1\r\nA: 2"), (b"k\r\n", b"k")]
+    assert not any(head.take_again(bytearray(first.replace(*change))) for change in changes)
 
 
 def test_a_tunnel_is_refused(server):
@@ -56,11 +97,12 @@ def test_head_is_get_without_the_body(server):
 async def connected(app, body_timeout_s=60):
     """The protocol on one end of a socket pair, with no keep-alive time."""
     config = uvicorn.Config(app, interface="asgi3", log_config=None, proxy_headers=False, timeout_keep_alive=0.01)
+    config.load()
     limits, state = LimitsConfig(body_timeout_s=body_timeout_s), ServerState()
     ours, client = socket.socketpair()
     with client:
         transport, protocol = await asyncio.get_running_loop().create_unix_connection(
-            lambda: LimitedProtocol(limits, config=config, server_state=state, app_state={}), sock=ours
+            lambda: HttpConnection(limits, config, state), sock=ours
         )
         yield protocol, client
         transport.abort()
@@ -84,37 +126,41 @@ def replying(size):
 
 def test_a_client_that_never_reads_loses_its_connection():
     async def scenario():
-        async with connected(replying(4 << 20), body_timeout_s=0.05) as (protocol, _):
-            protocol.data_received(GET)
-            await until(lambda: not protocol.connections)
+        async with connected(replying(4 << 20), body_timeout_s=0.05) as (protocol, client):
+            client.sendall(GET)
+            await until(protocol.transport.is_closing)
 
     uvloop.run(scenario())
 
 
 def test_a_connection_that_is_idle_after_an_early_refusal_is_closed():
     async def scenario():
-        async with connected(replying(1), body_timeout_s=0.2) as (protocol, _):
-            protocol.data_received(b"POST / HTTP/1.1\r\nContent-Length: 1\r\n\r\n")
-            await asyncio.gather(*protocol.tasks)
-            protocol.data_received(b"x")
-            await until(lambda: not protocol.connections)
+        async with connected(replying(1)) as (protocol, client):
+            client.sendall(b"POST / HTTP/1.1\r\nContent-Length: 1\r\n\r\n")
+            assert (await asyncio.to_thread(client.recv, 99)).startswith(b"HTTP/1.1 200")
+            await asyncio.sleep(0.05)
+            assert not protocol.transport.is_closing()
+            client.sendall(b"x")
+            await until(protocol.transport.is_closing)
 
     uvloop.run(scenario())
 
 
 def test_pipelined_requests_are_read_no_faster_than_they_are_answered():
     async def scenario():
-        reading = []
+        buffered = []
 
         async def app(scope, receive, send):
-            await receive()
-            reading.append(protocol.transport.is_reading())
+            await asyncio.sleep(0)
+            buffered.append(len(protocol.pending))
             await replying(1)(scope, receive, send)
 
         async with connected(app) as (protocol, client):
-            client.sendall(GET * 4)
-            await until(lambda: len(reading) == 4)
-        assert reading == [False, False, False, True]
+            reader = asyncio.create_task(asyncio.to_thread(client.makefile("rb").read))
+            client.sendall(GET * 2000)
+            await reader
+        assert len(buffered) == 2000
+        assert max(buffered) < len(GET) * 500
 
     uvloop.run(scenario())
 
@@ -131,6 +177,21 @@ def test_a_request_hears_that_its_client_left_though_another_waits_behind_it():
         async with connected(app) as (protocol, client):
             client.sendall(GET * 2)
             await until(lambda: len(heard) == 2)
+            await asyncio.sleep(0.01)
         assert heard == ["http.request", "http.disconnect"]
 
     uvloop.run(scenario())
+
+
+def test_a_reply_of_unknown_length_ends_with_its_connection():
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/plain")]})
+        await send({"type": "http.response.body", "body": b"one ", "more_body": True})
+        await send({"type": "http.response.body", "body": b"two"})
+
+    async def scenario():
+        async with connected(app) as (_, client):
+            client.sendall(GET * 2)
+            return await asyncio.to_thread(client.makefile("rb").read)
+
+    assert uvloop.run(scenario()).endswith(b"text/plain\r\nconnection: close\r\n\r\none two")

@@ -3,36 +3,31 @@
 import math
 import os
 import queue
+import select
 import socket
 import threading
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from unittest.mock import Mock
 
 import pytest
 
 from engines.core.errors import InputError, ModelError
 from engines.core.payloads import EncodedImage, Options
-from service.lanes.handles import handle_of
-from service.lanes.messages import (
-    Done,
-    Drop,
-    Finished,
-    Grant,
-    Prepared,
-    Queued,
-    Rejected,
-    Released,
-    Skipped,
-    Started,
-    Stop,
-    SubmitJob,
-)
+from service.lanes.handles import handle_of, pack_options
+from service.lanes.messages import Done, Drop, Grant, Heartbeat, Rejected, Released, Skipped, Stop, SubmitJob
 from service.lanes.models import LoadedModel
+from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressReader, ProgressWriter
 from service.lanes.worker import Worker
-from service.processes.channel import Channel
+from service.processes.channel import Channel, MessageDecoder
 from service.processes.shared_memory import SharedPool, SharedReader
 
 RUN_S = 0.02
+
+Event = namedtuple("Event", "at kind id seconds")
+
+
+def kind_of(news):
+    return news.kind if type(news) is Event else type(news)
 
 
 class FakeLane:
@@ -46,14 +41,17 @@ class FakeLane:
         self.decoding = defaultdict(threading.Event)
         self.may_end = defaultdict(threading.Event)
         self.submitted, self.errors, self.heard = [], {}, []
+        self.wake_ups = 0
         self.model = LoadedModel(None, self, self, [[None] for _ in range(4)], run_s=RUN_S)
         self.watchdog = Mock()
         self._pool = SharedPool()
         self._sockets = ours, theirs = socket.socketpair()
         ours.settimeout(60)
         self.front = Channel(ours)
-        memory = SharedReader(self._pool.fd)
-        worker = Worker({"a": self.model}, Channel(theirs), memory, self.watchdog, decoders, lambda: self.now)
+        self._progress = ProgressReader()
+        ways = Channel(theirs), ProgressWriter(self._progress.writing_fd), SharedReader(self._pool.fd)
+        worker = Worker({"a": self.model}, *ways, self.watchdog, decoders, lambda: self.now)
+        self._decoder = MessageDecoder()
         self._thread = threading.Thread(target=worker.run, daemon=True)
         self._thread.start()
 
@@ -80,26 +78,29 @@ class FakeLane:
             raise run
         self.now += run
 
-    def offer(self, id, name, priority=2, deadline=math.inf):
+    def offer(self, id, name, *more, priority=2, deadline=math.inf):
         self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
         buffer = self._pool.acquire(len(name))
         buffer.view[:] = name.encode()
         handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
-        self.front.send(SubmitJob(id, "a", handle, Options(), priority, deadline))
+        self.front.send(SubmitJob(id, "a", handle, pack_options(Options()), priority, deadline), *more)
 
     def run(self, id, name, *runs, **options):
         for run in runs:
             self.runs.put(run)
-        self.offer(id, name, **options)
-        self.front.send(Grant(id))
+        self.offer(id, name, Grant(id), **options)
 
     def hear(self, kind, id):
-        while not (found := [each for each in self.heard if type(each) is kind and each.id == id]):
-            self.heard += self.front.receive_batch()
+        while not (found := [each for each in self.heard if kind_of(each) == kind and each.id == id]):
+            readable = select.select([self._sockets[0], self._progress.fd], [], [], 60)[0]
+            assert readable
+            said = list(self._decoder.feed(self._sockets[0].recv(1 << 16))) if self._sockets[0] in readable else []
+            self.wake_ups += len(said)
+            self.heard += [*map(Event._make, self._progress.read()), *(m for m in said if type(m) is not Heartbeat)]
         return found[0]
 
     def story(self, id):
-        return [type(each) for each in self.heard if each.id == id]
+        return [kind_of(each) for each in self.heard if each.id == id]
 
     def close(self):
         for event in self.may_end.values():
@@ -108,6 +109,8 @@ class FakeLane:
         self._thread.join(60)
         assert len(self.model.free_slots) == 4
         os.close(self._pool.fd)
+        os.close(self._progress.writing_fd)
+        self._progress.close()
         for each in self._sockets:
             each.close()
 
@@ -122,14 +125,25 @@ def lane():
 def test_a_job_is_reported_step_by_step_with_its_own_payload(lane):
     lane.run(1, "one", RUN_S)
     assert lane.hear(Done, 1).result == "one"
-    assert lane.story(1) == [Prepared, Started, Finished, Done]
-    assert lane.hear(Finished, 1).run_s == pytest.approx(RUN_S)
+    assert lane.story(1) == [PREPARED, STARTED, FINISHED, Done]
+    assert lane.hear(FINISHED, 1).seconds == pytest.approx(RUN_S)
+
+
+def test_the_front_is_woken_once_for_a_job_and_once_more_if_it_lacks_a_grant(lane):
+    lane.run(1, "granted", RUN_S)
+    lane.hear(Done, 1)
+    assert lane.wake_ups == 1
+    lane.offer(2, "waiting")
+    assert lane.front.receive() == Heartbeat()
+    lane.hear(PREPARED, 2)
+    lane.front.send(Drop(2))
+    lane.hear(Skipped, 2)
 
 
 def test_jobs_run_in_the_order_of_their_grants_and_never_without_one(lane):
     for id, name in enumerate(("a", "b", "c")):
         lane.offer(id, name)
-        lane.hear(Prepared, id)
+        lane.hear(PREPARED, id)
     for id in (2, 0):
         lane.runs.put(RUN_S)
         lane.front.send(Grant(id))
@@ -155,20 +169,20 @@ def test_a_job_dropped_in_the_decoder_keeps_its_memory_until_the_decoder_has_don
     lane.now += 3
     lane.may_end["slow"].set()
     lane.hear(Released, 7)
-    assert lane.story(7) == ([Skipped, Released] if error else [Skipped, Prepared, Released])
-    assert error or lane.hear(Prepared, 7).prepare_s == 3
+    assert lane.story(7) == ([Skipped, Released] if error else [Skipped, PREPARED, Released])
+    assert error or lane.hear(PREPARED, 7).seconds == 3
 
 
 def test_lower_priority_in_the_decoders_keeps_only_its_equals_waiting(lane):
     for id, priority in enumerate((3, 2)):
-        lane.offer(id, f"slow {priority}", priority)
+        lane.offer(id, f"slow {priority}", priority=priority)
         assert lane.decoding[f"slow {priority}"].wait(60)
     lane.offer(2, "equal", priority=2)
     lane.run(3, "urgent", RUN_S, priority=1)
     lane.hear(Done, 3)
     assert not lane.decoding["equal"].is_set()
     lane.may_end["slow 2"].set()
-    lane.hear(Prepared, 2)
+    lane.hear(PREPARED, 2)
     lane.front.send(Drop(0), Drop(1), Drop(2))
     lane.hear(Skipped, 2)
 
@@ -176,17 +190,17 @@ def test_lower_priority_in_the_decoders_keeps_only_its_equals_waiting(lane):
 def test_a_job_behind_another_is_announced_before_the_driver_gets_it(lane):
     lane.model.run_s = 1000  # so that the device's thread waits for the second job
     lane.offer(2, "second")
-    lane.hear(Prepared, 2)
+    lane.hear(PREPARED, 2)
     lane.run(1, "first")
-    lane.hear(Started, 1)
+    lane.hear(STARTED, 1)
     lane.front.send(Grant(2))
-    lane.hear(Queued, 2)
+    lane.hear(QUEUED, 2)
     lane.runs.put(RUN_S)
     lane.runs.put(RUN_S)
     lane.hear(Done, 1)
     lane.hear(Done, 2)
-    assert lane.story(2) == [Prepared, Queued, Started, Finished, Done]
-    assert lane.hear(Started, 2).at == lane.hear(Finished, 1).at
+    assert lane.story(2) == [PREPARED, QUEUED, STARTED, FINISHED, Done]
+    assert lane.hear(STARTED, 2).at == lane.hear(FINISHED, 1).at
 
 
 def test_one_stall_changes_no_estimate_and_a_lasting_change_does(lane):

@@ -44,8 +44,8 @@ def test_the_lowest_and_newest_give_way_and_equals_do_not(budget):
 def test_a_buffer_is_not_reused_while_a_lane_has_it(budget):
     claim = MemoryClaim(budget, 2)
     offset, _ = claim.share(b"pixels")
-    claim.add_user()
+    give_back = claim.lend()
     claim.release()
     assert MemoryClaim(budget, 2).share(b"others")[0] != offset
-    claim.release()
+    give_back()
     assert MemoryClaim(budget, 2).share(b"others")[0] == offset

@@ -1,0 +1,103 @@
+"""A socket that one coroutine reads, into buffers of its own choice."""
+
+import asyncio
+import logging
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from typing import cast
+
+from service.runtime.errors import RequestError, client_left
+
+log = logging.getLogger("abreast")
+
+SCRATCH = memoryview(bytearray(256 << 10))  # for all sockets: what is read into it is used at once
+
+_SMALL_READ = SCRATCH[: 4 << 10]  # enough for the headers. Only so much of a body is copied on its way to its buffer
+_FOR_BYTES = object()  # what the coroutine yields to wait for the socket
+
+
+class SocketReader(asyncio.BufferedProtocol, ABC):
+    """Runs `serve` with no task, and resumes it within the read that it waited for.
+
+    It can therefore say where the very next bytes go, which a task would be too late for. It may await futures and
+    tasks, but not what needs a current task, such as `asyncio.timeout`.
+    """
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.pending = bytearray()  # read, and not yet taken
+        self.is_waiting = False  # for bytes
+        self.has_ended = False  # nothing more will be read
+        self._target: memoryview | None = None
+        self._is_paused = False
+        self._coroutine = self.serve()
+
+    @abstractmethod
+    async def serve(self) -> None: ...
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._resume()
+
+    def get_buffer(self, _size_hint: int) -> memoryview:
+        return self._target or (SCRATCH if self.has_ended else _SMALL_READ)
+
+    def buffer_updated(self, count: int) -> None:
+        if self._target is None:
+            if self.has_ended:
+                return
+            self.pending += SCRATCH[:count]
+        if self.is_waiting:
+            self.is_waiting, self._target = False, None
+            self._resume(count)
+        else:  # until then it goes on reading, to notice a client that leaves
+            self._is_paused = True
+            self.transport.pause_reading()
+
+    @types.coroutine
+    def read(self, target: memoryview | None = None) -> Generator[object, int, int]:
+        """Waits for bytes and returns their count. Without a target, they are added to `pending`."""
+        if self.has_ended:
+            raise client_left()
+        if self._is_paused:
+            self._read_on()
+        self.is_waiting, self._target = True, target
+        return (yield _FOR_BYTES)
+
+    def interrupt(self, error: RequestError) -> None:
+        """A `read` that is waiting raises this, and its target is written no more."""
+        if self.is_waiting:
+            self.is_waiting, self._target = False, None
+            self.loop.call_soon(self._resume, None, error)
+
+    def end_reading(self) -> None:
+        """Whatever else arrives is thrown away."""
+        self.has_ended = True
+        self.interrupt(client_left())
+        self._read_on()
+
+    def _read_on(self) -> None:
+        self._is_paused = False
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def _wake(self, _ended: object) -> None:
+        self._resume()
+
+    def _resume(self, count: int | None = None, error: RequestError | None = None) -> None:
+        try:
+            awaited = self._coroutine.send(count) if error is None else self._coroutine.throw(error)
+        except StopIteration:
+            return
+        except Exception:
+            log.exception("a connection failed")
+            self.transport.abort()
+            return
+        if awaited is None:  # asyncio.sleep(0)
+            self.loop.call_soon(self._resume)
+        elif awaited is not _FOR_BYTES:
+            awaited._asyncio_future_blocking = False  # as a task does
+            awaited.add_done_callback(self._wake)

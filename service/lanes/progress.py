@@ -1,0 +1,42 @@
+"""The steps of jobs through a lane, on a pipe of their own.
+
+Writing there wakes nobody. The front reads it before each decision, and listens to it only while a job waits for one.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+
+# At a time of `time.monotonic`, which all processes share. PREPARED and FINISHED also say how long the step took.
+PREPARED, QUEUED, STARTED, FINISHED = range(4)  # QUEUED is about to be handed to the driver, behind the job that runs
+
+Step = tuple[float, int, int, float]  # when, the kind, the job, and the seconds taken
+
+_STEP = struct.Struct("<dqqd")
+_PIPE_BYTES = 64 << 10
+
+
+class ProgressWriter:
+    """A lane's side, for any of its threads: so short a write is never split."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._fd = fd
+
+    def report(self, *steps: Step) -> None:
+        os.write(self._fd, b"".join([_STEP.pack(*step) for step in steps]))
+
+
+class ProgressReader:
+    """Give `writing_fd` to the lane, and then close it."""
+
+    def __init__(self) -> None:
+        self.fd, self.writing_fd = os.pipe()
+        os.set_blocking(self.fd, False)
+        self._file = os.fdopen(self.fd, "rb", buffering=0)
+
+    def read(self) -> Iterator[Step]:
+        return _STEP.iter_unpack(self._file.read(_PIPE_BYTES) or b"")
+
+    def close(self) -> None:
+        self._file.close()
