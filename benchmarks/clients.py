@@ -6,13 +6,12 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import uvloop
 
 from service.common.percentiles import nearest_rank
-from service.tools.bench.connection import Connection, OnReply, Target
+from service.tools.bench.connection import Connection, Target
 
 _PATIENCE_S = 60
 
@@ -61,23 +60,24 @@ class Pool:
         finally:
             timer.cancel()
 
-    def send_if_free(self, message: Message, on_reply: OnReply) -> bool:
-        if not self._idle:
-            return False
-        self._idle.popitem()[0].send(*message, on_reply)
-        return True
-
     def close(self) -> None:
         for connection in list(self._idle):
             connection.abort()
 
 
-def closed_loop(url: str, messages: Sequence[Message], clients: int, seconds: float) -> list[Reply]:
-    """Each client sends its next request when the last is answered. Only replies within the time count."""
+def closed_loop(
+    url: str, messages: Sequence[Message], clients: int, seconds: float, also_to: str | None = None
+) -> list[Reply]:
+    """Each client sends its next request when the last is answered. Only replies within the time count.
+
+    With `also_to`, it sends each request to that server as well, before it goes on.
+    """
 
     async def run() -> list[Reply]:
         pool, replies, turns = Pool(url), [], itertools.cycle(range(len(messages)))
-        await pool.open(clients)
+        pools = [pool, *([Pool(also_to)] if also_to else [])]
+        for each in pools:
+            await each.open(clients)
         start = time.monotonic()
 
         async def client() -> None:
@@ -86,9 +86,12 @@ def closed_loop(url: str, messages: Sequence[Message], clients: int, seconds: fl
                 status, body = await pool.ask(messages[index])
                 now = time.monotonic()
                 replies.append(Reply(index, status, body, now - sent, now - start))
+                for other in pools[1:]:
+                    await other.ask(messages[index])
 
         await asyncio.gather(*(client() for _ in range(clients)))
-        pool.close()
+        for each in pools:
+            each.close()
         return [reply for reply in replies if reply.at <= seconds]
 
     return uvloop.run(run())
@@ -112,32 +115,6 @@ def open_loop(url: str, messages: Sequence[Message], per_second: float, seconds:
                 await asyncio.sleep(max(early, 0.001))
             tasks.append(asyncio.create_task(ask(len(tasks) % len(messages), due)))
         replies = await asyncio.gather(*tasks)
-        pool.close()
-        return replies
-
-    return uvloop.run(run())
-
-
-def bounded_open_loop(
-    url: str, messages: Sequence[Message], per_second: float, seconds: float, connections: int
-) -> list[Reply]:
-    """Poisson arrivals, timed from when each was due. One that finds no connection free is not sent."""
-
-    async def run() -> list[Reply]:
-        pool, chance, replies, sent = Pool(url), random.Random(), [], 0
-        await pool.open(connections)
-        start = due = time.monotonic()
-
-        def note(index: int, due: float, status: int, body: bytes) -> None:
-            now = time.monotonic()
-            replies.append(Reply(index, status, b"", now - due, now - start))
-
-        while (due := due + chance.expovariate(per_second)) < start + seconds:
-            while (early := due - time.monotonic()) > 0:
-                await asyncio.sleep(max(early, 0.001))
-            sent += pool.send_if_free(messages[index := sent % len(messages)], partial(note, index, due))
-        while len(replies) < sent and time.monotonic() < due + _PATIENCE_S:
-            await asyncio.sleep(0.01)
         pool.close()
         return replies
 

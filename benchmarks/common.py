@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,7 +62,9 @@ def own_cpu_seconds(pid: int) -> float:
         with suppress(OSError):
             if (thread / "comm").read_text().strip() == "standin-dla":
                 stand_ins.append(_seconds_in(thread / "stat"))
-    return _seconds_in(Path(f"/proc/{pid}/stat")) - sum(stand_ins)
+    return time.clock_gettime(~pid << 3 | 2) - sum(
+        stand_ins
+    )  # the process's CPU clock, as clock_getcpuclockid gives it
 
 
 def cpu_seconds(pid: int) -> float:

@@ -2,8 +2,10 @@
 
     python -m benchmarks.front [--data FOLDER]
 
-The CPU time is set against that of a bare uvicorn application that only reads the same body. The two take turns. The
-devices are stand-in DLA cores that replay recorded outputs.
+The CPU time is set against that of a bare uvicorn application that only reads the same body, in two ways. Flat out,
+the bare one has the clients to itself, never sleeps and keeps its caches warm. Side by side, each request goes to both
+servers, so that both are woken as often and share their cores with the same decoding. The devices are stand-in DLA
+cores that replay recorded outputs.
 """
 
 import statistics
@@ -34,11 +36,14 @@ def bare_server() -> Iterator[tuple[str, int]]:
             process.kill()
 
 
-def cpu_ms(url: str, pid: int, messages: list[Message], clients: int) -> float:
-    before = own_cpu_seconds(pid)
-    replies = closed_loop(url, messages, clients, SECONDS)
+def cpu_ms(messages: list[Message], clients: int, *servers: tuple[str, int]) -> list[float]:
+    """Of one server or two, each as its URL and process."""
+    (url, *others), pids = zip(*servers, strict=True)
+    before = [own_cpu_seconds(pid) for pid in pids]
+    replies = closed_loop(url, messages, clients, SECONDS, *others)
     assert {reply.status for reply in replies} == {200}
-    return 1000 * (own_cpu_seconds(pid) - before) / (len(replies) + clients)
+    count = len(replies) + clients
+    return [1000 * (own_cpu_seconds(pid) - was) / count for pid, was in zip(pids, before, strict=True)]
 
 
 def cost(data: Path, jpeg: bytes) -> None:
@@ -51,11 +56,15 @@ def cost(data: Path, jpeg: bytes) -> None:
         for name, (messages, most) in cases.items():
             closed_loop(server.url, messages, CLIENTS, 3)  # the stand-in records what it has not seen
             for clients in (CLIENTS, 1):
-                contestants = (server.url, server.process.pid), bare
-                rounds = [[cpu_ms(*each, messages, clients) for each in contestants] for _ in range(ROUNDS)]
-                ours, floor = map(statistics.median, zip(*rounds, strict=True))
-                target = f". Target {most}x {verdict(ours / floor <= most)}" if clients == CLIENTS else ""
-                print(f"{name}, {clients} at once: {ours:.3f} ms, bare {floor:.3f} ms: {ours / floor:.2f}x{target}")
+                front = server.url, server.process.pid
+                rounds = [
+                    cpu_ms(messages, clients, front, bare) + cpu_ms(messages, clients, bare) for _ in range(ROUNDS)
+                ]
+                ours, *floors = map(statistics.median, zip(*rounds, strict=True))
+                print(f"{name}, {clients} at once: {ours:.3f} ms")
+                for way, floor in zip(("side by side", "flat out"), floors, strict=True):
+                    target = f". Target {most}x {verdict(ours / floor <= most)}" if clients == CLIENTS else ""
+                    print(f"  bare uvicorn {way} {floor:.3f} ms: {ours / floor:.2f}x{target}")
 
 
 def storm(data: Path, jpeg: bytes) -> None:

@@ -3,8 +3,8 @@
     python -m benchmarks.gpu_server [--data FOLDER] [--timing-cache FILE]
 
 YOLOv5n in FP16 over HTTP, with raw 640x360 NV12 frames and with COCO JPEGs. The device's limit is that of the same
-engine, with its copies and the next run always queued. The load comes from several processes on the same host. Their
-connections are bounded, as a proxy's are; an arrival that finds none free is not sent, and counts as missed.
+engine, with its copies and the next run always queued. The load comes from several processes on the same host. In
+overload they are open loops: an arrival that finds no connection free opens one, however many are open already.
 """
 
 import json
@@ -19,7 +19,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.clients import Message, Reply, bounded_open_loop, closed_loop, percentile_ms
+from benchmarks.clients import Message, Reply, closed_loop, percentile_ms
 from benchmarks.common import (
     argument_parser,
     coco_images,
@@ -29,6 +29,7 @@ from benchmarks.common import (
     reference_boxes,
     verdict,
 )
+from benchmarks.flood import UNSENT, flood
 from benchmarks.replaying import agreement_of, messages_for
 from engines.core.devices import Device
 from engines.core.plan import BuildConfig
@@ -39,7 +40,7 @@ from tests.scenes import shapes_table
 from tests.servers import Server, serving
 
 GENERATORS = 4
-CLIENTS, CONNECTIONS = 32, 480  # of all generators together
+CLIENTS = 32  # of all generators together
 SECONDS = 3
 LOADS = (0.8, 2, 10)  # times the capacity
 DEADLINE_MS = 100
@@ -104,15 +105,17 @@ def capacity(server: Server, pool: Executor, messages: list[Message], limit: flo
 
 def overload(server: Server, pool: Executor, messages: list[Message], per_second: float) -> None:
     for load in LOADS:
-        arguments = server.url, messages, load * per_second / GENERATORS, SECONDS, CONNECTIONS // GENERATORS
-        replies, busy = together(pool, bounded_open_loop, *arguments)
+        arguments = server.url, messages, load * per_second / GENERATORS, SECONDS, DEADLINE_MS / 1000
+        replies, busy = together(pool, flood, *arguments)
         on_time = [each for each in replies if each.status == 200 and each.latency_s <= DEADLINE_MS / 1000]
         goodput = sum(each.at <= SECONDS for each in on_time) / SECONDS
         target = f" Target 85% {verdict(goodput >= 0.85 * per_second)}." if load == LOADS[-1] else ""
+        statuses = dict(Counter(each.status for each in replies))
+        sent = len(replies) - statuses.get(UNSENT, 0)
         refusals_ms = [1000 * each.latency_s for each in replies if each.status == 429] or [0]
         print(
-            f"  {load:>4}x: {len(replies) / SECONDS:5.0f} sent and {goodput:5.0f} on time a second, "
-            f"{goodput / per_second:.0%} of capacity.{target} {dict(Counter(each.status for each in replies))}; "
+            f"  {load:>4}x: {len(replies) / SECONDS:.0f} offered, {sent / SECONDS:.0f} sent and {goodput:.0f} on time "
+            f"a second, {goodput / per_second:.0%} of capacity.{target} {statuses}; "
             f"the median refusal took {statistics.median(refusals_ms):.0f} ms; generator {busy:.0%}",
             flush=True,
         )
