@@ -30,9 +30,9 @@ def create_app(runtime: Runtime, key: ApiKey | None) -> ASGIApp:
         title="Abreast",
         version=version("abreast"),
         description=_DESCRIPTION,
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.runtime = runtime
     app.state.metrics = Metrics(runtime)

@@ -1,4 +1,4 @@
-"""The dashboard at `/`: its files, and the one route that it polls. None of them is public interface."""
+"""The pages at `/` and `/docs`: their files, and the route that the first polls, which are no public interface."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -11,6 +11,7 @@ from service.api.history import History
 from service.api.parameters import checked
 from service.api.replies import json_reply
 from service.api.views import contention_view, model_view
+from service.config.schema import MEGABYTE
 from service.runtime.runtime import Runtime
 
 _FILES = Path(__file__).with_name("dashboard_files")
@@ -23,6 +24,8 @@ _FILE_HEADERS = {
     ),
     "referrer-policy": "no-referrer",
 }
+_PAGES = {"index.html": "/", "docs.html": "/docs"}
+_SWAGGER_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:"
 _SERVER_ID = secrets.token_hex(8)
 
 
@@ -43,14 +46,13 @@ async def _news(request: Request) -> Response:
         history.follow()
         if seen.server != _SERVER_ID:
             seen = _Seen()
-            news["models"] = [
-                model_view(runtime, each).model_dump(exclude={"labels"}) for each in runtime.models.values()
-            ]
         news |= {
             "seen": {"server": _SERVER_ID, "runs": history.runs.count, "seconds": history.seconds.count},
             "now_s": history.now_s(),
             "runs": history.runs.since(seen.runs),
             "seconds": history.seconds.since(seen.seconds),
+            "models": [model_view(runtime, each).model_dump(exclude={"labels"}) for each in runtime.models.values()],
+            "limits": {"max_body_bytes": MEGABYTE * runtime.config.limits.max_body_mb},
             "contention": contention_view(runtime).model_dump(mode="json"),
         }
     return json_reply(news, headers={"cache-control": "no-store"})
@@ -58,9 +60,10 @@ async def _news(request: Request) -> Response:
 
 def _file_route(path: Path) -> Callable[[Request], Awaitable[Response]]:
     content = path.read_bytes()
+    headers = _FILE_HEADERS | ({"content-security-policy": _SWAGGER_POLICY} if path.name == "docs.html" else {})
 
     async def send(request: Request) -> Response:
-        return Response(content, headers=_FILE_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+        return Response(content, headers=headers, media_type=_MEDIA_TYPES[path.suffix])
 
     return send
 
@@ -69,4 +72,4 @@ router = APIRouter(include_in_schema=False)
 router.add_api_route("/dashboard/news", _news)
 for _path in sorted(_FILES.iterdir()):
     if _path.suffix in _MEDIA_TYPES:
-        router.add_api_route("/" if _path.name == "index.html" else f"/dashboard/{_path.name}", _file_route(_path))
+        router.add_api_route(_PAGES.get(_path.name, f"/dashboard/{_path.name}"), _file_route(_path))

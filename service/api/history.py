@@ -26,6 +26,7 @@ class ModelSecond(TypedDict):
     refusals: dict[str, int]
     p50_ms: float | None
     p99_ms: float | None
+    deadlines_ms: list[float] | None  # the shortest and the longest that its requests had
 
 
 class Second(TypedDict):
@@ -34,7 +35,7 @@ class Second(TypedDict):
     measured_gbps: float | None
     own_gbps: float
     busy: dict[str, float]  # the share of the second, by device
-    models: list[ModelSecond]  # in the configuration's order
+    models: dict[str, ModelSecond]
 
 
 class Ring(Generic[Item]):
@@ -53,7 +54,7 @@ class Ring(Generic[Item]):
 
 
 class History:
-    """Times count from its creation. A request that never ran leaves nothing here, so refusals cost nothing."""
+    """Times count from its creation. A request that never ran leaves no item here, so refusals push nothing out."""
 
     def __init__(self, runtime: Runtime, request_counts: RequestCounts) -> None:
         self.runs: Ring[Run] = Ring(KEPT_RUNS)
@@ -63,6 +64,7 @@ class History:
         self._origin = self._second_began = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._latencies: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_MOST_LATENCIES))
+        self._deadlines_s: dict[str, tuple[float, float]] = {}
         self._busy_s: dict[str, float] = {}
         self._outcomes_before: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
         self._refusals_before: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -77,6 +79,10 @@ class History:
 
     def record(self, record: RequestRecord) -> None:
         self.follow()
+        if record.deadline != record.ended:  # which it is where the request never came as far as admission
+            allowed_s = record.deadline - record.arrived
+            least, most = self._deadlines_s.get(record.model, (allowed_s, allowed_s))
+            self._deadlines_s[record.model] = min(least, allowed_s), max(most, allowed_s)
         device, started, run_s = record.device, record.started, record.run_s
         if device is None or started is None or run_s is None:
             return
@@ -94,7 +100,7 @@ class History:
             measured_gbps=self._runtime.bandwidth.gbps,
             own_gbps=round(self._runtime.scheduler.snapshot().own_gbps, 3),
             busy={device: round(busy_s / length_s, 3) for device, busy_s in self._busy_s.items()},
-            models=[self._sum_up(name) for name in self._request_counts.outcomes],
+            models={name: self._sum_up(name) for name in self._request_counts.outcomes},
         )
         self.seconds.add(second)
         self._busy_s.clear()
@@ -116,6 +122,7 @@ class History:
             refusals=dict(refusals),
             p50_ms=_percentile_ms(latencies, 50),
             p99_ms=_percentile_ms(latencies, 99),
+            deadlines_ms=[round(1000 * each, 3) for each in self._deadlines_s.pop(name, ())] or None,
         )
 
 

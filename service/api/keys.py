@@ -39,6 +39,12 @@ def _key_in_header(name: bytes, value: bytes) -> bytes | None:
     return credentials if scheme.lower() == b"bearer" else None
 
 
+def challenge(headers: Iterable[tuple[bytes, bytes]]) -> str:
+    """Basic makes a browser prompt. The server's own pages ask for the key themselves, and say so."""
+    is_own_page = (b"x-requested-with", b"abreast") in map(tuple, headers)
+    return 'Bearer realm="Abreast"' if is_own_page else 'Basic realm="Abreast", charset="UTF-8"'
+
+
 def unauthorized() -> RequestError:
     message = (
         "The API key is missing or wrong. Send `Authorization: Bearer KEY`; in a browser, give it as the password."

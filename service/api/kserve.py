@@ -81,6 +81,8 @@ def _without_references(schema: Any, definitions: dict[str, Any]) -> Any:
 
 
 _SCHEMA = KServeRequest.model_json_schema()
+# Swagger would fill in every optional key, and binary_data_size rules `data` out.
+_EXAMPLE = {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": ["AN IMAGE FILE IN BASE64"]}]}
 _INFER: dict[str, Any] = {
     "response_model": InferenceResponse,
     "responses": {
@@ -90,7 +92,9 @@ _INFER: dict[str, Any] = {
     "openapi_extra": {
         "requestBody": {
             "required": True,
-            "content": {"application/json": {"schema": _without_references(_SCHEMA, _SCHEMA["$defs"])}},
+            "content": {
+                "application/json": {"schema": _without_references(_SCHEMA, _SCHEMA["$defs"]), "example": _EXAMPLE}
+            },
         }
     },
 }

@@ -11,7 +11,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.api.connections import PROBES
-from service.api.keys import ApiKey, unauthorized
+from service.api.error_page import error_page, wants_page
+from service.api.keys import ApiKey, challenge, unauthorized
 from service.api.replies import error_body, error_headers, error_status, json_reply
 from service.runtime.errors import RequestError
 
@@ -89,5 +90,7 @@ def error_reply(error: RequestError, scope: Scope) -> Response:
     if scope["path"].startswith(DEEPSTACK_PREFIX):
         body = {"success": False, **body}
     if error.code == "unauthorized":
-        headers["www-authenticate"] = 'Basic realm="Abreast", charset="UTF-8"'
+        headers["www-authenticate"] = challenge(scope["headers"])
+    if wants_page(scope):
+        return error_page(str(body["error"]), error_status(error), headers)
     return json_reply(body, error_status(error), headers)

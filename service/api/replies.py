@@ -13,7 +13,7 @@ from service.runtime.errors import RequestError
 
 class Error(BaseModel):
     error: str = Field(description="What happened and what to do.")
-    code: str = Field(description="A short name for programs.", examples=["deadline"])
+    code: str = Field(description="A short name for programs.")
     retry_after_ms: float | None = Field(None, description="`Retry-After`, finer than whole seconds.")
 
 
@@ -60,7 +60,15 @@ def error_headers(error: RequestError) -> dict[str, str]:
 
 def documented_errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """All of them where none is named."""
-    return {status: {"model": Error, "description": _MEANINGS[status]} for status in statuses or _MEANINGS}
+    return {
+        status: {"model": Error, "description": _MEANINGS[status], "content": _example(status)}
+        for status in statuses or _MEANINGS
+    }
+
+
+def _example(status: int) -> dict[str, Any]:
+    code = _CODES.get(status, "damaged_image").split()[0]
+    return {"application/json": {"example": {"error": "What happened, and what to do.", "code": code}}}
 
 
 def dump_json(value: object) -> bytes:

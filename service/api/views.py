@@ -43,6 +43,7 @@ class LaneView(BaseModel):
     models: list[str]
     restarts: int
     last_error: str | None
+    last_error_at: float | None = Field(None, description="When it last went down, in seconds since the epoch.")
     queue_depth: int = Field(description="Admitted and unfinished requests.")
     held: bool = Field(description="A job is ready and the device is free, but running it would harm another lane.")
     holds: int = Field(description="Jobs held back so far.")
@@ -178,6 +179,7 @@ def _lane_view(lane: Lane, queue: LaneQueueState, board: Board) -> LaneView:
         models=[model.name for model in lane.spec.models],
         restarts=lane.restarts,
         last_error=lane.last_error,
+        last_error_at=lane.last_error_at,
         queue_depth=queue.queue_depth,
         held=queue.held,
         holds=queue.holds,

@@ -56,6 +56,7 @@ class Lane(asyncio.Protocol):
         self.state: LaneState = "starting"
         self.restarts = 0
         self.last_error: str | None = None
+        self.last_error_at: float | None = None  # when it last went down, in seconds since the epoch
         self.listener: LaneListener | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
@@ -122,6 +123,7 @@ class Lane(asyncio.Protocol):
         while True:
             began = time.monotonic()
             await self._watch()
+            self.last_error_at = time.time()
             self.last_error = await self._reap()
             log.error("%s is down and will be started again: %s", self.device, self.last_error)
             if time.monotonic() - began > _STEADY_AFTER_S:

@@ -38,7 +38,7 @@ export const newChart = (label) => svg("svg", { class: "chart", role: "img", "ar
 // A line is {className, value(second)}, with null where it is unknown: that leaves a gap, never a zero.
 // A limit is {className, value}.
 export function drawLines(chart, feed, { lines, limits, height, withTimes }) {
-  const values = lines.flatMap((line) => feed.seconds.map(line.value));
+  const values = lines.flatMap((line) => feed.seconds.map((second) => line.value(second) ?? 0));
   const most = Math.max(...values, ...limits.map((limit) => limit.value)) || 1;
   const { x, y, width } = frame(chart, feed, { height, most, ticks: 5, withTimes });
   for (const { className, value } of limits) {

@@ -4,19 +4,44 @@ export const KEPT_SECONDS = 120;
 const KEPT_RUNS = 4096;
 const PATIENCE_MS = 5000;
 
-// Rejects with words for the user. The address is relative, so that a proxy may put the server under any path.
-export async function ask(path, options) {
-  let reply;
+let authorization = null; // typed into the page, and kept only as long as the page is
+
+export class KeyRefused extends Error {}
+
+// As a password, since a header cannot hold every character that a key can.
+export function useKey(key) {
+  authorization = `Basic ${btoa(String.fromCharCode(...new TextEncoder().encode(`:${key}`)))}`;
+}
+
+// Relative, so that a proxy may put the server under any path. Without the page's own base, since fetch refuses an
+// address with a password in it.
+export const address = (path) => new URL(path, location.origin + location.pathname);
+
+// Rejects with words for the user.
+export async function ask(path, { patienceMs = PATIENCE_MS, ...options } = {}) {
+  // The first header keeps the server from making the browser prompt for a key, which each timeout would close.
+  const headers = { "x-requested-with": "abreast", ...(authorization && { authorization }) };
+  const signal = AbortSignal.timeout(patienceMs);
+  let reply, text;
   try {
-    // Without the page's own base, since fetch refuses an address with a password in it.
-    reply = await fetch(new URL(path, location.origin + location.pathname), options);
+    reply = await fetch(address(path), { ...options, headers, signal });
+    text = await reply.text();
   } catch {
-    throw new Error("The server does not answer.");
+    const silent = `The server has not answered for ${patienceMs / 1000} s. It may be hung or overloaded.`;
+    throw new Error(signal.aborted ? silent : "The server does not answer.");
   }
-  const body = await reply.json().catch(() => null);
+  if (reply.status === 401) throw new KeyRefused("The key was refused. The server may have a new one.");
+  const body = parsed(text);
   if (reply.ok && body) return body;
-  if (reply.status === 401) throw new Error("The API key was refused. Reload the page and give it as the password.");
   throw new Error(body?.error ?? `The answer (status ${reply.status}) is not the server's. A proxy may be in the way.`);
+}
+
+function parsed(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
 }
 
 export class Feed {
@@ -24,22 +49,22 @@ export class Feed {
   runs = [];
   seconds = [];
   contention = null;
+  limits = null;
   nowMs = 0;
   knownFromMs = -Infinity; // before this, runs may be missing
   #seen = {};
 
   // Returns whether the server has started.
   async poll() {
-    const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
-    const news = await ask(`dashboard/news?${new URLSearchParams(this.#seen)}`, options);
+    const news = await ask(`dashboard/news?${new URLSearchParams(this.#seen)}`);
     if (!news.started) return false;
-    if (news.models) {
-      Object.assign(this, { models: news.models, runs: [], seconds: [], knownFromMs: -Infinity });
+    if (news.seen.server !== this.#seen.server) {
+      Object.assign(this, { runs: [], seconds: [], knownFromMs: -Infinity });
       this.#seen = { runs: 0 };
     }
     this.#addRuns(news.runs, news.seen.runs - this.#seen.runs > news.runs.length);
     this.seconds = [...this.seconds, ...news.seconds].filter((each) => each.ended_s > news.now_s - KEPT_SECONDS);
-    this.contention = news.contention;
+    Object.assign(this, { models: news.models, limits: news.limits, contention: news.contention });
     this.nowMs = 1000 * news.now_s;
     this.#seen = news.seen;
     return true;

@@ -1,7 +1,7 @@
 // The state of each lane, and what really runs it.
 
 import { badge, byId, html, refill, table } from "./elements.js";
-import { percent, sum, whole } from "./numbers.js";
+import { clockTime, percent, sum, whole } from "./numbers.js";
 
 const RECENT_SECONDS = 5;
 const STATE_TONES = { ready: "good", starting: "hot" };
@@ -20,7 +20,8 @@ export function drawLanes(feed) {
 }
 
 function remarks(lane) {
-  const fault = lane.last_error && html("small", "bad", `Last fault: ${lane.last_error}`);
+  const when = lane.last_error_at ? `, at ${clockTime(1000 * lane.last_error_at)}` : "";
+  const fault = lane.last_error && html("small", "bad", `Last fault${when}: ${lane.last_error}`);
   const cell = html("td", "", html("small", "", `${lane.models.join(", ")} on ${lane.hardware}`), fault);
   cell.colSpan = 5;
   return html("tr", "under", cell);

@@ -1,10 +1,11 @@
 // Polls the server while the tab is in view, and draws the page after each answer.
 
 import { drawBandwidth } from "./bandwidth.js";
-import { byId, html, refill } from "./elements.js";
-import { Feed } from "./feed.js";
+import { byId, refill } from "./elements.js";
+import { Feed, KeyRefused, useKey } from "./feed.js";
 import { drawLanes } from "./lanes.js";
 import { drawModels } from "./models.js";
+import { drawNotices } from "./notices.js";
 import { duration } from "./numbers.js";
 import { Timeline } from "./timeline.js";
 import { Trial } from "./trial.js";
@@ -13,28 +14,24 @@ const POLL_INTERVAL_MS = 1000;
 
 const feed = new Feed();
 const timeline = new Timeline(feed);
-const trial = new Trial();
+const trial = new Trial(feed);
 let timer;
 let isPolling = false;
 
-function showStatus(word, className, trouble) {
+function showStatus(word, className, trouble, more) {
   refill(byId("status"), word);
   byId("status").className = `badge ${className}`;
-  refill(byId("trouble"), trouble);
+  refill(byId("trouble"), trouble, more);
   byId("trouble").className = `caution ${className}`;
   byId("trouble").hidden = !trouble;
+  trial.hearOfTrouble(trouble);
   byId("live").classList.toggle("stale", Boolean(trouble));
 }
 
-function cautions({ lanes, profile }) {
-  const standIns = lanes.filter((lane) => lane.stand_in).map((lane) => lane.device);
-  return [
-    standIns.length && `Stand-ins: ${standIns.join(", ")}. Their timings say nothing about a real DLA or GPU.`,
-    ...feed.models
-      .filter((model) => model.notes.length)
-      .map((model) => `${model.name} runs on ${model.devices.join(", ")}. ${model.notes.join(" ")}`),
-    profile.reason,
-  ].filter(Boolean);
+function askForKey(isNeeded) {
+  const wasHidden = byId("key-form").hidden;
+  byId("key-form").hidden = !isNeeded;
+  if (isNeeded && wasHidden) byId("key").focus();
 }
 
 function draw() {
@@ -43,9 +40,9 @@ function draw() {
   const mode = board.power_mode && `power mode ${board.power_mode}`;
   const facts = [board.name, mode, `policy ${policy}`, `up ${duration(1000 * Math.ceil(uptimeS))}`];
   refill(byId("about"), facts.filter(Boolean).join(" · "));
-  refill(byId("cautions"), ...cautions(feed.contention).map((text) => html("p", "caution", text)));
+  drawNotices(feed);
   byId("live").hidden = false;
-  trial.offer(feed.models);
+  trial.offerModels();
   drawModels(feed);
   drawBandwidth(feed);
   drawLanes(feed);
@@ -56,10 +53,13 @@ async function poll() {
   clearTimeout(timer);
   if (document.hidden || isPolling) return;
   isPolling = true;
+  let isKeyRefused = false;
   const started = await feed.poll().catch((error) => {
     const old = feed.contention ? " The figures below are the last that came." : "";
-    showStatus("offline", "bad", `${error.message} This page keeps trying.${old}`);
+    isKeyRefused = error instanceof KeyRefused;
+    showStatus(isKeyRefused ? "key refused" : "offline", "bad", error.message, ` This page keeps trying.${old}`);
   });
+  askForKey(isKeyRefused);
   isPolling = false;
   timer = setTimeout(poll, POLL_INTERVAL_MS);
   if (started === false) {
@@ -71,6 +71,12 @@ async function poll() {
   }
 }
 
+byId("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  useKey(byId("key").value);
+  byId("key").value = "";
+  poll();
+});
 document.addEventListener("visibilitychange", poll);
 addEventListener("resize", draw);
 poll();

@@ -7,6 +7,8 @@ import { duration, median, NONE, percent, short, sum, whole } from "./numbers.js
 const RECENT_SECONDS = 10;
 const FARTHEST_DEADLINE = 20; // times the latency; a farther one would flatten the lines
 
+const NO_REQUESTS = { outcomes: {}, refusals: {}, p50_ms: null, p99_ms: null, deadlines_ms: null };
+
 // Each has a count in one second of the history, and in the totals of /v1/contention.
 function outcome(words, className, ...keys) {
   return { words, className, count: ({ outcomes }) => sum(keys.map((key) => outcomes[key] ?? 0)) };
@@ -20,12 +22,16 @@ const ON_TIME = outcome("on time", "calm", "on_time");
 const ENDINGS = [
   ON_TIME,
   outcome("late or dropped", "bad", "late", "dropped"),
-  outcome("failed with a lane down", "tone-5", "failed"),
+  outcome("failed in the server", "tone-5", "failed"),
   refusal("bandwidth", "hot"),
   refusal("deadline", "tone-3"),
   refusal("queue", "tone-2"),
   refusal("memory", "tone-4"),
+  outcome("invalid, such as a damaged image", "tone-0", "invalid"),
+  outcome("abandoned by the client", "dark", "abandoned"),
 ];
+
+const during = (second, model) => second.models[model.name] ?? NO_REQUESTS;
 
 export function drawModels(feed) {
   const cards = byId("models");
@@ -34,9 +40,9 @@ export function drawModels(feed) {
     const [heading, figures, latencyLegend, latency, , endings, totals, slowdowns] = cards.children[index].children;
     const terms = `${model.devices.join(", ")} · priority ${model.priority}`;
     refill(heading, html("h2", "", html("span", `key ${tone(index)}`), model.name), html("span", "quiet", terms));
-    refill(figures, ...recentFigures(feed, index));
-    drawLatency(latencyLegend, latency, feed, index);
-    drawEndings(totals, endings, feed, index);
+    refill(figures, ...recentFigures(feed, model));
+    drawLatency(latencyLegend, latency, feed, model, tone(index));
+    drawEndings(totals, endings, feed, model);
     refill(slowdowns, slowdownTable(feed.contention.replicas.filter((replica) => replica.model === model.name)));
   });
 }
@@ -56,11 +62,11 @@ function newCard() {
   );
 }
 
-function recentFigures(feed, index) {
+function recentFigures(feed, model) {
   const seconds = feed.lastSeconds(RECENT_SECONDS);
-  const own = seconds.map((second) => second.models[index]);
+  const own = seconds.map((second) => during(second, model));
   const answered = own.filter((each) => each.p50_ms !== null);
-  const offered = sum(own.flatMap((each) => ENDINGS.map((ending) => ending.count(each))));
+  const offered = sum(own.flatMap((each) => Object.values(each.outcomes)));
   const onTime = sum(own.map(ON_TIME.count));
   const tail = answered.length ? Math.max(...answered.map((each) => each.p99_ms)) : null;
   const rate = offered && offered / sum(seconds.map((second) => second.length_s));
@@ -68,28 +74,36 @@ function recentFigures(feed, index) {
     figure(`Last ${RECENT_SECONDS} s`, short(rate), "a second"),
     figure("On time", offered ? percent(onTime / offered) : NONE, "", onTime < 0.99 * offered ? "hot" : ""),
     figure("Typical p50", short(median(answered.map((each) => each.p50_ms))), "ms"),
-    figure("Worst p99", short(tail), "ms", tail > feed.models[index].deadline_ms ? "bad" : ""),
+    figure("Worst p99", short(tail), "ms", answered.some((each) => each.outcomes.late) ? "bad" : ""),
   ];
 }
 
-function drawLatency(legend, chart, feed, index) {
-  const deadline = feed.models[index].deadline_ms;
-  const [p50, p99] = ["p50_ms", "p99_ms"].map((key) => (second) => second.models[index][key]);
+// Requests may bring their own deadlines. The line is then the tightest of each second, and not the default.
+function drawLatency(legend, chart, feed, model, colour) {
+  const [p50, p99] = ["p50_ms", "p99_ms"].map((key) => (second) => during(second, model)[key]);
   const slowest = Math.max(0, ...feed.seconds.map(p99));
-  const fits = !slowest || deadline < FARTHEST_DEADLINE * slowest;
+  const fits = (deadline) => !slowest || deadline < FARTHEST_DEADLINE * slowest;
+  const seen = feed.seconds.flatMap((second) => during(second, model).deadlines_ms ?? []);
+  const areOwn = seen.some((deadline) => Math.abs(deadline - model.deadline_ms) > 0.01);
+  const [least, most] = areOwn ? [Math.min(...seen), Math.max(...seen)] : [model.deadline_ms, model.deadline_ms];
+  const range = least === most ? duration(least) : `${duration(least)} to ${duration(most)}, the tightest drawn`;
+  const words = areOwn ? `requests' own deadlines: ${range}` : `deadline ${range}`;
   refill(
     legend,
     html("li", "", html("b", "", "Latency, ms")),
-    legendItem(`stroke ${tone(index)}`, "p50"),
-    legendItem(`stroke faint ${tone(index)}`, "p99"),
-    legendItem("stroke dashed bad", `deadline ${duration(deadline)}${fits ? "" : ", far above"}`),
+    legendItem(`stroke ${colour}`, "p50"),
+    legendItem(`stroke faint ${colour}`, "p99"),
+    legendItem("stroke dashed bad", `${words}${fits(least) ? "" : ", far above"}`),
   );
-  const lines = [{ className: `faint ${tone(index)}`, value: p99 }, { className: tone(index), value: p50 }];
-  drawLines(chart, feed, { lines, limits: fits ? [{ className: "bad", value: deadline }] : [], height: 112 });
+  const tightest = (second) => during(second, model).deadlines_ms?.slice(0, 1).find(fits);
+  const lines = [{ className: `faint ${colour}`, value: p99 }, { className: colour, value: p50 }];
+  if (areOwn) lines.unshift({ className: "dashed bad deadline", value: tightest });
+  const limits = !areOwn && fits(least) ? [{ className: "bad deadline", value: least }] : [];
+  drawLines(chart, feed, { lines, limits, height: 112 });
 }
 
-function drawEndings(legend, chart, feed, index) {
-  const counts = feed.contention.models[index];
+function drawEndings(legend, chart, feed, model) {
+  const counts = feed.contention.models.find((each) => each.name === model.name);
   const totals = { outcomes: counts, refusals: counts.refusals };
   const seen = ENDINGS.filter((ending) => ending === ON_TIME || ending.count(totals));
   refill(
@@ -97,7 +111,7 @@ function drawEndings(legend, chart, feed, index) {
     html("li", "", "In all:"),
     ...seen.map(({ className, words, count }) => legendItem(className, `${whole(count(totals))} ${words}`)),
   );
-  const layers = seen.map(({ className, count }) => ({ className, count: (second) => count(second.models[index]) }));
+  const layers = seen.map(({ className, count }) => ({ className, count: (second) => count(during(second, model)) }));
   drawRates(chart, feed, { layers, height: 84 });
 }
 

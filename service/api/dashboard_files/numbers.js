@@ -39,3 +39,10 @@ export function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 5, 10].map((factor) => factor * power).find((step) => step >= value * 0.999);
 }
+
+// In the browser's time zone, and with the date unless it is today's.
+export function clockTime(epochMs) {
+  const then = new Date(epochMs);
+  const day = then.toDateString() === new Date().toDateString() ? "" : `${then.toLocaleDateString("sv")} `;
+  return day + then.toLocaleTimeString("en-GB");
+}

@@ -1,7 +1,7 @@
 // The runs on each lane, with the stretches in which lanes ran at once and those in which a job was held back.
 
 import { byId, legendItem, refill, svg, tone } from "./elements.js";
-import { counted, duration, median, percent, roundUp, short, sum } from "./numbers.js";
+import { clockTime, counted, duration, median, percent, roundUp, short, sum } from "./numbers.js";
 
 const LEFT = 52;
 const ROW = 40;
@@ -10,6 +10,7 @@ const GAP = 0.6; // keeps runs that touch apart
 const PIXELS_A_RUN = 18; // at most
 const PIXELS_A_TICK = 80;
 const NOTHING_YET = "Nothing has run yet. Try an image below, or send load with abreast bench.";
+const REACH = 24; // pixels from a run at which a finger still means it
 const REPLY_MS = 20; // about how long after its run a job is heard of
 
 // The stretches in which two or more runs are under way, as [start, end].
@@ -29,17 +30,24 @@ export class Timeline {
   #feed;
   #frozen = null;
   #view = null;
+  #marked = null;
 
   constructor(feed) {
     this.#feed = feed;
     byId("span").addEventListener("change", () => this.draw());
-    byId("freeze").addEventListener("click", () => {
-      this.#frozen = this.#frozen ? null : { ...feed };
-      byId("freeze").textContent = this.#frozen ? "Resume" : "Freeze";
-      this.draw();
-    });
-    byId("runs").addEventListener("pointermove", (event) => this.#point(event));
-    byId("runs").addEventListener("pointerdown", (event) => this.#point(event));
+    byId("freeze").addEventListener("click", () => this.#freeze(!this.#frozen));
+    byId("runs").addEventListener("pointermove", (event) => this.#mark(this.#runAt(event)));
+    byId("runs").addEventListener("pointerdown", (event) => this.#choose(this.#runAt(event)));
+    byId("runs").addEventListener("keydown", (event) => this.#press(event));
+  }
+
+  #freeze(isFrozen) {
+    this.#frozen = isFrozen ? { ...this.#feed } : null;
+    this.#marked = null;
+    refill(byId("freeze"), isFrozen ? "Resume" : "Freeze");
+    refill(byId("frozen"), isFrozen && `frozen at ${clockTime(Date.now())}`);
+    byId("frozen").hidden = !isFrozen;
+    this.draw();
   }
 
   draw() {
@@ -75,19 +83,55 @@ export class Timeline {
       legendItem("thin bad", "answered late"),
     );
     const summary = runs.length ? summarise(shown, together, Math.max(from, knownFromMs), to, nowMs) : NOTHING_YET;
-    if (summary !== this.#view?.summary) refill(byId("timeline-summary"), summary); // a run's figures may stay
     this.#view = { shown, devices, x, summary };
+    this.#mark(shown.includes(this.#marked) ? this.#marked : null);
   }
 
-  #point(event) {
-    const { shown, devices, x, summary } = this.#view;
+  // The nearest in the pointer's lane. A run comes before another's hold, which may lie under it.
+  #runAt(event) {
+    const { shown, devices, x } = this.#view;
     const frame = byId("runs").getBoundingClientRect();
     const [left, device] = [event.clientX - frame.left, devices[Math.floor((event.clientY - frame.top) / ROW)]];
-    const isUnder = (run) => run.device === device && x(run.start - run.held) - 1 <= left && left <= x(run.end) + 1;
-    const run = shown.find(isUnder);
+    const gap = (start, end) => Math.max(0, x(start) - left, left - x(end));
+    const distance = (run) => Math.min(gap(run.start, run.end), gap(run.start - run.held, run.start) + GAP);
+    return nearest(shown.filter((run) => run.device === device && distance(run) <= REACH), distance);
+  }
+
+  #press(event) {
+    if (event.key === "Escape") return this.#freeze(false);
+    const step = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    const { shown, devices } = this.#view;
+    const from = this.#marked;
+    if (!from) return this.#choose(shown.at(-1));
+    const lanes = (run) => step * (devices.indexOf(run.device) - devices.indexOf(from.device));
+    const ahead = (run) => step * (run.start - from.start);
+    const isSideways = event.key === "ArrowLeft" || event.key === "ArrowRight";
+    const runs = shown.filter((run) => (isSideways ? lanes(run) === 0 && ahead(run) > 0 : lanes(run) > 0));
+    const nextLane = Math.min(...runs.map(lanes));
+    this.#choose(nearest(runs.filter((run) => lanes(run) === nextLane), (run) => Math.abs(ahead(run))));
+  }
+
+  // Freezes too, or the run would be gone a second later.
+  #choose(run) {
+    if (!run) return;
+    if (!this.#frozen) this.#freeze(true);
+    this.#mark(run);
+  }
+
+  #mark(run) {
+    const { shown, devices, x, summary } = this.#view;
+    this.#marked = run;
+    byId("runs").querySelector(".marked")?.remove();
     refill(byId("timeline-summary"), run ? describe(run, shown) : summary);
+    if (!run) return;
+    const frame = { x: x(run.start) - 2, y: ROW * devices.indexOf(run.device) + 7, height: 26, rx: 2 };
+    byId("runs").append(svg("rect", { class: "marked", ...frame, width: x(run.end) - x(run.start) + 4 - GAP }));
   }
 }
+
+const nearest = (runs, distance) => [...runs].sort((a, b) => distance(a) - distance(b))[0];
 
 // Ends at the last run, so that a single request stays in view. Under load it ends a little earlier, since runs that
 // are still under way are not known yet, and their lanes would look idle.
@@ -133,7 +177,7 @@ function summarise(shown, together, from, to, nowMs) {
     `${counted(shown.length, "run")} in ${duration(Math.max(0, to - from))}${ago}.`,
     shared ? `Lanes overlapped for ${percent(shared / (to - from))} of it.` : "No lanes overlapped.",
     holds.length ? `${counted(holds.length, "hold")}, ${duration(sum(holds))} in all.` : "No holds.",
-    "Point at a run for its figures.",
+    "Point at a run, or use the arrow keys, for its figures.",
   ].join(" ");
 }
 

@@ -1,27 +1,32 @@
-// Sends a dropped, pasted or chosen image to a model, and shows its boxes or classes.
+// Sends a dropped, pasted or chosen image to a model.
 
-import { byId, html, refill, table, tone } from "./elements.js";
+import { showAnswer } from "./answer.js";
+import { byId, html, refill } from "./elements.js";
 import { ask } from "./feed.js";
-import { counted, short } from "./numbers.js";
+import { short } from "./numbers.js";
 import { uprightCanvas } from "./upright.js";
 
-const MOST_LISTED = 10;
-const MOST_LABELLED = 30;
 // A model's own deadline is meant for camera frames, and a phone's photo would be refused for its decoding alone.
 const DEADLINE_MS = 30000;
+const UPLOAD_MS = 60000;
+
+const megabytes = (bytes) => `${short(bytes / 2 ** 20)} MB`;
 
 export class Trial {
-  #models = null;
-  #file = null;
+  #feed;
+  #picture = null; // its name and bytes
   #attempts = 0;
+  #isWaiting = false;
+  #trouble = null;
 
-  constructor() {
-    byId("model").addEventListener("change", () => this.#send(this.#file));
+  constructor(feed) {
+    this.#feed = feed;
+    byId("model").addEventListener("change", () => this.#picture && this.#send(++this.#attempts));
     byId("file").addEventListener("change", ({ target }) => {
-      this.#send(target.files[0]);
+      this.#take(target.files[0]);
       target.value = ""; // so that the same file can be chosen again
     });
-    addEventListener("paste", (event) => this.#send(event.clipboardData.files[0]));
+    addEventListener("paste", (event) => this.#take(event.clipboardData.files[0]));
     // The whole page takes a drop, since a near miss would replace it with the image.
     for (const kind of ["dragover", "dragleave", "drop"]) {
       addEventListener(kind, (event) => {
@@ -30,73 +35,67 @@ export class Trial {
       });
     }
     addEventListener("drop", ({ dataTransfer }) => {
-      if (dataTransfer.files.length) this.#send(dataTransfer.files[0]);
-      else complain("That was not a file. Save the image first, then drop it here.");
+      const entry = dataTransfer.items[0]?.webkitGetAsEntry();
+      if (entry?.isDirectory) this.#refuse(`${entry.name} is a folder. Drop one of its images.`);
+      else if (dataTransfer.files.length) this.#take(dataTransfer.files[0]);
+      else this.#refuse("That was not a file. Save the image first, then drop it here.");
     });
   }
 
-  offer(models) {
-    if (models === this.#models) return;
-    this.#models = models;
+  offerModels() {
+    const names = this.#feed.models.filter((model) => model.input_size).map((model) => model.name);
     const chosen = byId("model").value;
-    const names = models.filter((model) => model.input_size).map((model) => model.name);
-    byId("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+    refill(byId("model"), ...names.map((name) => new Option(name, name)));
+    if (names.includes(chosen)) byId("model").value = chosen;
     byId("try").hidden = !names.length;
   }
 
-  async #send(file) {
-    const model = byId("model").value;
-    if (!file || !model) return;
-    this.#file = file;
+  // The page's polls find a hung server long before an upload gives up.
+  hearOfTrouble(words) {
+    this.#trouble = words;
+    if (this.#isWaiting) this.#showWaiting();
+  }
+
+  #showWaiting() {
+    const sending = html("p", "quiet", `Sending ${this.#picture.name}…`);
+    refill(byId("answer"), sending, this.#trouble && html("p", "caution bad", this.#trouble));
+  }
+
+  #refuse(words) {
+    this.#attempts++;
+    this.#isWaiting = false;
+    byId("frame").hidden = true;
+    refill(byId("answer"), html("p", "caution bad", words));
+    byId("try").scrollIntoView({ block: "nearest" });
+  }
+
+  // Reads the file first: fetch would report a file that it cannot read as a server that does not answer.
+  async #take(file) {
+    if (!file || !byId("model").value) return;
     const attempt = ++this.#attempts;
-    refill(byId("answer"), html("p", "quiet", `Sending ${file.name}…`));
-    const path = `v1/models/${encodeURIComponent(model)}/infer?deadline_ms=${DEADLINE_MS}`;
-    const [answer] = await Promise.allSettled([ask(path, { method: "POST", body: file })]);
+    const most = this.#feed.limits.max_body_bytes;
+    if (file.size > most) {
+      const sizes = `${file.name} is ${megabytes(file.size)}, and the server takes ${megabytes(most)}.`;
+      return this.#refuse(`${sizes} Send a smaller image, or raise limits.max_body_mb.`);
+    }
+    const bytes = await file.arrayBuffer().catch(() => null);
     if (attempt !== this.#attempts) return;
-    if (answer.reason) return complain(`${file.name}: ${answer.reason.message}`);
-    const picture = await uprightCanvas(file, answer.value.image);
+    if (!bytes) return this.#refuse(`${file.name} cannot be read. It has changed, or is a folder. Choose it again.`);
+    this.#picture = { name: file.name, blob: new Blob([bytes]) };
+    await this.#send(attempt);
+  }
+
+  async #send(attempt) {
+    const { name, blob } = this.#picture;
+    this.#isWaiting = true;
+    this.#showWaiting();
+    const path = `v1/models/${encodeURIComponent(byId("model").value)}/infer?deadline_ms=${DEADLINE_MS}`;
+    const options = { method: "POST", body: blob, patienceMs: UPLOAD_MS + DEADLINE_MS };
+    const [answer] = await Promise.allSettled([ask(path, options)]);
+    if (attempt !== this.#attempts) return;
+    if (answer.reason) return this.#refuse(`${name}: ${answer.reason.message}`);
+    this.#isWaiting = false;
+    const picture = await uprightCanvas(blob, answer.value.image);
     if (attempt === this.#attempts) showAnswer(answer.value, picture);
   }
-}
-
-function complain(words) {
-  byId("frame").hidden = true;
-  refill(byId("answer"), html("p", "caution bad", words));
-  byId("try").scrollIntoView({ block: "nearest" });
-}
-
-function showAnswer({ model, device, image, detections, classes, timing_ms: timing }, picture) {
-  const found = detections ?? classes;
-  byId("frame").style.setProperty("--aspect", image.width / image.height);
-  byId("frame").hidden = !picture && !detections;
-  const boxes = (detections ?? []).map((each, rank) => box(each, image, rank)).reverse(); // the best on top
-  byId("frame").replaceChildren(...(picture ? [picture] : []), ...boxes);
-  const stages = ["queue", "preprocess", "infer", "postprocess"].map((stage) => `${stage} ${short(timing[stage])}`);
-  const what = detections ? `found ${counted(detections.length, "object")}` : "answered";
-  const rows = found.slice(0, MOST_LISTED).map((each) => [each.label, scoreBar(each), each.score.toFixed(2)]);
-  byId("answer").replaceChildren(
-    ...[
-      html("p", "", html("b", "", model), ` ${what} in ${short(timing.total)} ms on ${device}`),
-      html("p", "quiet", `${stages.join(", ")} ms`),
-      !picture && html("p", "caution", "This browser cannot show the file as the server read it. Try a JPEG or a PNG."),
-      rows.length && table(["Class", "", "Score"], rows),
-      found.length > rows.length && html("p", "quiet", `And ${found.length - rows.length} more.`),
-    ].filter(Boolean),
-  );
-  byId("try").scrollIntoView({ block: "nearest" });
-}
-
-function box({ box: [x1, y1, x2, y2], label, score, class_id: classId }, { width, height }, rank) {
-  const sides = [y1 < 0.08 * height && "at-top", x1 > 0.7 * width && "at-right"].filter(Boolean);
-  const caption = rank < MOST_LABELLED && html("span", "", `${label} ${score.toFixed(2)}`);
-  const element = html("div", ["box", tone(classId), ...sides].join(" "), caption);
-  const shares = { left: x1 / width, top: y1 / height, width: (x2 - x1) / width, height: (y2 - y1) / height };
-  for (const [side, share] of Object.entries(shares)) element.style[side] = `${100 * share}%`;
-  return element;
-}
-
-function scoreBar({ score, class_id: classId }) {
-  const filled = html("div", tone(classId));
-  filled.style.width = `${100 * Math.min(1, Math.max(0, score))}%`;
-  return html("div", "score", filled);
 }

@@ -67,18 +67,18 @@ def test_each_second_sums_up_its_own_requests(past):
         past.answer(milliseconds / 1000)
     past.refuse()
     first = past.second()
-    assert first["models"] == [
-        {"outcomes": {"on_time": 95, "late": 5}, "refusals": {}, "p50_ms": 50, "p99_ms": 99},
-        {"outcomes": {"refused": 1}, "refusals": {"bandwidth": 1}, "p50_ms": None, "p99_ms": None},
-    ]
+    yolo, resnet = first["models"]["yolo"], first["models"]["resnet"]
+    assert (yolo.pop("deadlines_ms"), resnet.pop("deadlines_ms")) == ([95.5, 95.5], [1000, 1000])
+    assert yolo == {"outcomes": {"on_time": 95, "late": 5}, "refusals": {}, "p50_ms": 50, "p99_ms": 99}
+    assert resnet == {"outcomes": {"refused": 1}, "refusals": {"bandwidth": 1}, "p50_ms": None, "p99_ms": None}
     assert (first["measured_gbps"], first["own_gbps"]) == (None, 3)
     assert sum(late for *_, late in past.history.runs.since(0)) == 5
 
     past.runtime.bandwidth = BandwidthReading(41.5, "sysfs")
     past.refuse()
     second = past.second()
-    assert [model["outcomes"] for model in second["models"]] == [{}, {"refused": 1}]
-    assert (second["measured_gbps"], second["busy"], second["models"][0]["p99_ms"]) == (41.5, {}, None)
+    assert [model["outcomes"] for model in second["models"].values()] == [{}, {"refused": 1}]
+    assert (second["measured_gbps"], second["busy"], second["models"]["yolo"]["p99_ms"]) == (41.5, {}, None)
 
 
 @in_a_loop

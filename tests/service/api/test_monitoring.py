@@ -4,7 +4,6 @@ import base64
 import os
 import re
 import signal
-from contextlib import contextmanager
 from urllib.parse import quote
 
 import httpx
@@ -18,6 +17,7 @@ from tests.graphs import classifier
 from tests.promtool import assert_promtool_accepts
 from tests.scenes import PICTURE, SCENE, assert_error, assert_shows_the_scene, encoded, shapes_table
 from tests.servers import ROOT, eventually, serving
+from tests.service.api.pages import answering, wait_for_words
 
 KEY = "a key"
 DETECTOR = '<img src=x onerror="alert(1)"> a/b?#%\\é'
@@ -65,29 +65,12 @@ def page(shared_tab, server):
     assert (errors, shared_tab.outside) == ([], [])
 
 
-def poll_now(page):
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-def wait_for_words(page, selector, words):
-    poll_now(page)
-    page.locator(selector).filter(has_text=words).first.wait_for(state="attached")
-
-
-@contextmanager
-def answering(page, handler):
-    page.route("**/dashboard/news*", handler)
-    try:
-        yield
-    finally:
-        page.unroute("**/dashboard/news*")
-
-
 def drop(page, data, model=DETECTOR):
     if page.input_value("#model") != model:
         page.evaluate("name => { document.getElementById('model').value = name }", model)
     page.evaluate(
         """text => {
+            document.getElementById("answer").replaceChildren();
             const dataTransfer = new DataTransfer();
             dataTransfer.items.add(new File([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))], "<i>photo"));
             document.getElementById("drop").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
@@ -101,7 +84,8 @@ def assert_boxes_frame_the_scene(page):
     """By where the boxes really are on the screen."""
     frame, boxes = page.evaluate(
         """() => {
-            const place = (each) => ({ ...each.getBoundingClientRect().toJSON(), text: each.textContent });
+            const labels = document.querySelectorAll(".label");
+            const place = (each, at) => ({ ...each.getBoundingClientRect().toJSON(), text: labels[at]?.textContent });
             return [place(document.getElementById("frame")), [...document.querySelectorAll(".box")].map(place)];
         }"""
     )
@@ -157,7 +141,7 @@ def test_news_has_only_what_is_new_and_starts_over_for_another_server(server):
     assert server.infer("kinds", PICTURE, deadline_ms=0.001).status_code == 429
     news = server.http.get("/dashboard/news", params=seen).json()
     [(model, device, start_us, run_us, _, late)] = news["runs"]
-    assert (model, device, late) == ("kinds", "gpu", False) and "models" not in news
+    assert (model, device, late) == ("kinds", "gpu", False)
     assert run_us / 1000 == pytest.approx(answer["timing_ms"]["infer"], abs=0.002)
     assert 0 < start_us / 1e6 < news["now_s"]
 
@@ -218,7 +202,7 @@ def test_a_dropped_image_shows_its_boxes_and_markup_stays_text(page):
     assert_boxes_frame_the_scene(page)
     assert sorted(page.locator("#answer tbody th").all_text_contents()) == sorted(LABELS)
     assert page.locator(".model h2").all_text_contents() == [DETECTOR, "kinds"]
-    assert page.locator("main img, main script, main i, .box b").count() == 0
+    assert page.locator("main img, main script, main i, .label b").count() == 0
 
 
 @pytest.mark.parametrize(("file_format", "orientation"), [("JPEG", 6), ("PNG", 3), *(("WEBP", n) for n in STORED)])
@@ -288,7 +272,8 @@ def test_the_timeline_shows_overlaps_and_holds(page, server):
         assert words == "kinds ran for 10 ms on gpu, alone. It was held back for 25 ms. Its answer was late."
         page.click("#freeze")
         frozen = page.get_attribute("#runs .hold", "d")
-        news["runs"], news["seen"]["runs"], news["contention"]["policy"] = [], 0, "turns"
+        news["seen"].update(server="started again", runs=0)
+        news["runs"], news["contention"]["policy"] = [], "turns"
         wait_for_words(page, "#about", "policy turns")
         assert page.get_attribute("#runs .hold", "d") == frozen != ""
         page.click("#freeze")
@@ -348,7 +333,7 @@ def test_a_lanes_death_shows_in_both(page, server):
     assert (
         value("abreast_lane_state", device="cpu:0", state="ready") == value("abreast_lane_state", device="cpu:0") == 1
     )
-    wait_for_words(page, "#lanes", f"Last fault: {server.lanes()['cpu:0']['last_error']}")
+    wait_for_words(page, "#lanes", f": {server.lanes()['cpu:0']['last_error']}")
 
 
 def test_it_works_under_a_proxys_prefix(page, server):

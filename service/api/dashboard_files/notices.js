@@ -1,0 +1,46 @@
+// What an operator must not miss, at the top of the page: faults first, then what limits the figures.
+
+import { byId, html, refill } from "./elements.js";
+import { clockTime } from "./numbers.js";
+
+const dismissed = new Set();
+
+// A fault stays after its lane is back, since a restart takes less time than anyone looks away.
+function laneNotice(lane) {
+  const fault = JSON.stringify([lane.device, lane.last_error_at]);
+  const isDown = lane.state !== "ready";
+  if (!isDown && (!lane.last_error || dismissed.has(fault))) return null;
+  const when = lane.last_error_at ? ` at ${clockTime(1000 * lane.last_error_at)}` : "";
+  const state = isDown ? "is down and being started again" : "has been started again";
+  const words = `${lane.device} (${lane.models.join(", ")}) failed${when}, and ${state}. ${lane.last_error ?? ""}`;
+  const button = !isDown && html("button", "", "Dismiss");
+  if (button) button.dataset.fault = fault;
+  return html("p", `caution fault ${isDown ? "bad" : ""}`, html("span", "", words), button);
+}
+
+function cautions({ models, contention: { lanes, profile } }) {
+  const standIns = lanes.filter((lane) => lane.stand_in).map((lane) => lane.device);
+  return [
+    standIns.length && `Stand-ins: ${standIns.join(", ")}. Their timings say nothing about a real DLA or GPU.`,
+    ...models
+      .filter((model) => model.notes.length)
+      .map((model) => `${model.name} runs on ${model.devices.join(", ")}. ${model.notes.join(" ")}`),
+    profile.reason,
+  ].filter(Boolean);
+}
+
+export function drawNotices(feed) {
+  const unserved = feed.models.filter((model) => !model.ready);
+  refill(
+    byId("faults"),
+    ...unserved.map(({ name }) => html("p", "caution bad", `${name} has no lane left. Its requests fail with 503.`)),
+    ...feed.contention.lanes.map(laneNotice),
+  );
+  refill(byId("cautions"), ...cautions(feed).map((text) => html("p", "caution", text)));
+}
+
+byId("faults").addEventListener("click", ({ target }) => {
+  if (!target.dataset.fault) return;
+  dismissed.add(target.dataset.fault);
+  target.parentElement.remove();
+});
