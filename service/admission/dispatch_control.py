@@ -8,6 +8,7 @@ from service.admission.queues import Job, LaneQueue, by_rank
 from service.admission.state import SchedulerState
 
 _AHEAD = 2  # grants beyond the running job
+_AHEAD_S = 0.008  # or as many as take this long: a very fast device would else wait for the front and the decoders
 _CANDIDATES = 3  # replicas tried on a free lane when the best is held
 
 
@@ -95,7 +96,8 @@ class DispatchControl(Granter):
 
 
 def _has_room_ahead(lane: LaneQueue) -> bool:
-    return lane.held is None and len(lane.granted) + (lane.running is not None) <= _AHEAD
+    count = len(lane.granted) + (lane.running is not None)
+    return lane.held is None and (count <= _AHEAD or lane.committed_s(lane.waiting[0]) < _AHEAD_S)
 
 
 def _is_free(lane: LaneQueue) -> bool:
