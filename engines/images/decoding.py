@@ -125,7 +125,7 @@ def _undecodable(header: ImageHeader) -> InputError:
 def _has_all_scans(data: Bytes, header: JpegHeader) -> bool:
     """Whether the scans, up to the end marker, bring every coefficient of every component to its last bit."""
     complete: set[tuple[int, int]] = set()
-    offset = header.segments[-1].start
+    offset = header.scan_marker
     for _ in range(MAX_JPEG_SCAN_SEGMENTS):
         marker = JPEG_MARKER.search(data, offset)
         if marker is None or marker[0] == JPEG_START:
@@ -142,8 +142,11 @@ def _has_all_scans(data: Bytes, header: JpegHeader) -> bool:
 
 
 def _imdecode(data: Bytes, header: JpegHeader, end: int, ending: bytes, flags: int) -> Array | None:
-    view = memoryview(data)
-    stream = b"".join([*(view[segment] for segment in header.segments), view[header.scan_start : end], ending])
+    view, parts, start = memoryview(data), [], 0
+    for filler_start, filler_end in header.filler:
+        parts.append(view[start:filler_start])
+        start = filler_end
+    stream = b"".join([*parts, view[start:end], ending])
     try:
         return cv2.imdecode(np.frombuffer(stream, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
     except cv2.error:

@@ -19,6 +19,8 @@ MAX_JPEG_FILLER_BYTES = 65536
 MAX_SPARE_TILE_PIXELS = 2048 * 2048
 
 JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
+JPEG_SEGMENT = struct.Struct(">HH")  # its marker and its length
+JPEG_MARKERS = frozenset(range(0xFF01, 0xFFFF)) - frozenset(range(0xFFD0, 0xFFD8))
 JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 JPEG_SEQUENTIAL, JPEG_PROGRESSIVE = (0xC0, 0xC1), (0xC2,)
 JPEG_SCAN, JPEG_APP1 = 0xDA, 0xE1
@@ -50,7 +52,7 @@ OTHER_FILES = [
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ImageHeader:
     """The size is the stored one: an EXIF orientation may still swap the sides."""
 
@@ -59,13 +61,14 @@ class ImageHeader:
     height: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class JpegHeader(ImageHeader):
     components: int
     orientation: int  # as in EXIF; 1 is upright
     scan_start: int  # the offset of the first compressed pixels
+    scan_marker: int  # and of the segment that announces them
     single_scan: bool
-    segments: tuple[slice, ...]  # of the header, without any filler between them
+    filler: list[tuple[int, int]]  # where some cameras leave bytes between segments, from and to
 
 
 def read_header(data: Bytes) -> ImageHeader:
@@ -102,19 +105,19 @@ def damaged(image_format: str, cause: str) -> InputError:
 def _read_jpeg(data: Bytes) -> JpegHeader:
     frame = orientation = None
     offset, filler_left = 2, MAX_JPEG_FILLER_BYTES
-    segments = [slice(0, offset)]
+    filler = []
     for _ in range(MAX_ENTRIES):
-        # Searched for, since some cameras leave filler between segments.
-        found = JPEG_MARKER.search(data, offset, offset + filler_left + 2)
-        if found is None:
-            raise damaged("jpeg", "it is truncated within its header")
-        filler_left -= found.start() - offset
-        start = found.end()
-        marker = data[start - 1]
+        marker, length = JPEG_SEGMENT.unpack_from(data, offset)
+        if marker not in JPEG_MARKERS:
+            if (found := JPEG_MARKER.search(data, offset, offset + filler_left + 2)) is None:
+                raise damaged("jpeg", "it is truncated within its header")
+            filler.append((offset, found.start()))
+            offset, filler_left = found.start(), filler_left - (found.start() - offset)
+            marker, length = JPEG_SEGMENT.unpack_from(data, offset)
+        marker, start = marker & 0xFF, offset + 2
         if marker in (0x01, 0xD8, 0xD9):  # these have no length
             raise damaged("jpeg", "it ends before its pixels")
-        offset = start + struct.unpack_from(">H", data, start)[0]
-        segments.append(slice(start - 2, offset))
+        offset = start + length
         if marker in JPEG_FRAMES:
             if frame is not None:
                 raise damaged("jpeg", "its header gives two sizes")
@@ -134,7 +137,7 @@ def _read_jpeg(data: Bytes) -> JpegHeader:
             "unsupported_image",
         )
     single_scan = coding in JPEG_SEQUENTIAL and data[start + 2] == components
-    return JpegHeader("jpeg", width, height, components, orientation or 1, offset, single_scan, tuple(segments))
+    return JpegHeader("jpeg", width, height, components, orientation or 1, offset, start - 2, single_scan, filler)
 
 
 def exif_orientation(exif: bytes) -> int:
