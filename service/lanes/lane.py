@@ -22,6 +22,7 @@ from service.lanes.messages import (
     Rejected,
     Released,
     Skipped,
+    Starved,
     Stop,
 )
 from service.lanes.progress import ProgressReader, Step
@@ -41,7 +42,7 @@ _MOST_BACKOFF_S = 30.0
 
 
 class LaneListener(Protocol):
-    def lane_said(self, endings: Iterable[Done | Rejected | Skipped] = ()) -> None: ...
+    def lane_said(self, news: Iterable[Done | Rejected | Skipped | Starved] = ()) -> None: ...
     def lane_went_down(self, lane: "Lane", device_at_fault: bool) -> None: ...
     def lane_came_up(self, lane: "Lane") -> None: ...
 
@@ -158,13 +159,15 @@ class Lane(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silent_beats = 0
-        endings, returned = [], []
+        news, returned = [], []
         for message in self._decoder.feed(data):
             kind = type(message)
             if kind is Done or kind is Rejected or kind is Skipped:
-                endings.append(message)
+                news.append(message)
                 if kind is not Skipped or not message.still_read:
                     returned.append(message.id)
+            elif kind is Starved:
+                news.append(message)
             elif kind is Released:
                 returned.append(message.id)
             elif kind is Failed:
@@ -174,7 +177,7 @@ class Lane(asyncio.Protocol):
                 self.state = "ready"
                 self._settle(message)
         if self.listener and self._loans:
-            self.listener.lane_said(endings)
+            self.listener.lane_said(news)
         for job in returned:
             self._loans.pop(job)()
 

@@ -65,11 +65,17 @@ class LaneReady(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """Also sent to make the front read the progress."""
+    pass
 
 
 class Measured(NamedTuple):
     by_model: dict[str, StageTimes]
+
+
+class Starved(NamedTuple):
+    """This job is prepared and has no grant, and no granted one is ready to follow what the device has."""
+
+    id: int
 
 
 class Done(NamedTuple):
@@ -100,4 +106,4 @@ class Failed(NamedTuple):
     device_at_fault: bool
 
 
-send_compactly(SubmitJob, Grant, Heartbeat, Done)
+send_compactly(SubmitJob, Grant, Starved, Done)

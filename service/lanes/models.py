@@ -9,7 +9,7 @@ import orjson
 
 from engines.builds.loading import open_engine
 from engines.core.engine import Engine, Slot
-from engines.core.payloads import ImageResult, Result
+from engines.core.payloads import ImageResult, Options, Result
 from engines.core.plan import Plan
 from engines.tasks.processor import Processor
 from engines.tasks.registry import TASKS
@@ -31,7 +31,7 @@ class LoadedModel:
     free_slots: list[Slot]  # shared by the models that share the engine
     labels: tuple[str, ...] = ()
     run_s: float = 0.0  # as last measured, then a quick one among the latest runs
-    finish_s: float = 0.0  # of the latest job
+    last_finish: tuple[Options | None, float] = (None, 0.0)  # the latest job's options, and its CPU time
     _runs_s: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_RUNS))
 
     def note_run(self, run_s: float) -> None:

@@ -1,8 +1,9 @@
 """The steps of jobs through a lane, on a pipe of their own.
 
-Writing there wakes nobody. The front reads it before each decision, and listens to it only while a job waits for one.
+Writing there wakes nobody. The front reads it before each decision, and listens to it only while a lane is starved.
 """
 
+import ctypes
 import os
 import struct
 from collections.abc import Iterator
@@ -22,9 +23,12 @@ class ProgressWriter:
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self._fd = fd
+        self._write = ctypes.PyDLL(None).write  # `os.write` gives up the GIL, which takes longer to get back
+        self._write.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t
 
-    def report(self, *steps: Step) -> None:
-        os.write(self._fd, b"".join([_STEP.pack(*step) for step in steps]))
+    def report(self, at: float, kind: int, job: int, seconds: float = 0.0) -> None:
+        """It fails only once the front has gone, which ends the lane anyway."""
+        self._write(self._fd, _STEP.pack(at, kind, job, seconds), _STEP.size)
 
 
 class ProgressReader:

@@ -44,6 +44,7 @@ class WorkQueue:
         self.decoding: list[int] = []  # the priorities of the jobs in the decoders, ascending
         self._by_model: dict[str, list[WorkItem]] = {}  # by urgency
         self._granted: list[WorkItem] = []
+        self._unasked: list[WorkItem] = []  # prepared and without a grant, for which the front has not been asked
         self._decoders = decoders
 
     def add(self, job: SubmitJob, model: LoadedModel) -> None:
@@ -54,12 +55,23 @@ class WorkQueue:
     def grant(self, item: WorkItem) -> None:
         item.granted = True
         self._granted.append(item)
+        if item in self._unasked:
+            self._unasked.remove(item)
 
     def remove(self, item: WorkItem) -> None:
         del self.waiting[item.job.id]
         self._by_model[item.job.model].remove(item)
         if item.granted:
             self._granted.remove(item)
+        elif item in self._unasked:
+            self._unasked.remove(item)
+
+    def needing_grants(self) -> list[WorkItem]:
+        """The prepared jobs, each only once, when the device has no granted one to go on with."""
+        if not self._unasked or any(item.prepared is not None for item in self._granted):
+            return []
+        items, self._unasked = self._unasked, []
+        return items
 
     def next_for_device(self) -> WorkItem | None:
         for item in self._granted:
@@ -88,6 +100,8 @@ class WorkQueue:
         item.in_hand = False
         if item.slot is None:
             self.decoding.remove(item.job.priority)
+            if not (item.granted or item.dropped):
+                self._unasked.append(item)
 
     def release_slot(self, item: WorkItem) -> None:
         if item.slot is not None:

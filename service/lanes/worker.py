@@ -1,4 +1,8 @@
-"""A lane's threads: one owns the device, and the others prepare the next frames and finish the last."""
+"""A lane's threads: one owns the device, and the others prepare the next frames.
+
+They share a GIL, and each hand-over of it costs a wake-up. So the device's thread also finishes a job that is quick to
+finish, and no thread is woken in vain.
+"""
 
 import logging
 import threading
@@ -15,17 +19,17 @@ from service.lanes.messages import (
     Done,
     Drop,
     Grant,
-    Heartbeat,
     Measure,
     Measured,
     Rejected,
     Released,
     Skipped,
+    Starved,
     Stop,
     SubmitJob,
 )
 from service.lanes.models import LoadedModel
-from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressWriter, Step
+from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressWriter
 from service.lanes.watchdog import Watchdog
 from service.lanes.work_queue import WorkItem, WorkQueue
 from service.processes.channel import Channel
@@ -33,8 +37,8 @@ from service.processes.shared_memory import SharedReader
 
 log = logging.getLogger("abreast")
 
-# For this share of a run, the device's thread stays free to queue the next job instead of blocking in the driver.
-_QUEUEING_SHARE = 0.7
+# For this share of a run, the device's thread is free for other work before it must block in the driver.
+_FREE_SHARE = 0.7
 _MOST_PRIORITIES_DECODING = 4  # with all of their decoders at once
 
 
@@ -60,6 +64,7 @@ class Worker:
         self._idle_device = IdleThreads(self._lock)
         self._work = WorkQueue(decoders)
         self._running: deque[WorkItem] = deque()
+        self._own_to_finish: WorkItem | None = None  # the device's thread's
         self._measure_asked = False
         self._stopping = False
         self._host_threads: list[threading.Thread] = []
@@ -72,8 +77,8 @@ class Worker:
         with self._lock:
             self._add_host_threads()
         threading.Thread(target=self._listen, daemon=True).start()
-        while self._device_step():
-            pass
+        while step := self._await_device_work():
+            step()
         for thread in self._host_threads:
             thread.join()
 
@@ -119,6 +124,11 @@ class Worker:
         if not item.in_hand:
             self._work.release_slot(item)
         self._channel.send(ending)
+        self._ask_if_starved()
+
+    def _ask_if_starved(self) -> None:
+        if items := self._work.needing_grants():
+            self._channel.send(*(Starved(item.job.id) for item in items))
 
     def _serve_host(self) -> None:
         while step := self._await_host_work():
@@ -160,8 +170,8 @@ class Worker:
             ending = _rejection(item, error)
         now = self._clock()
         item.prepare_s += now - began
-        if is_news := ending is None and item.slot is None:
-            self._progress.report((now, PREPARED, item.job.id, item.prepare_s))
+        if ending is None and item.slot is None:
+            self._progress.report(now, PREPARED, item.job.id, item.prepare_s)
         with self._lock:
             self._work.put_back(item)
             if item.dropped:
@@ -169,85 +179,81 @@ class Worker:
                 self._channel.send(Released(item.job.id))
             elif ending is not None:
                 self._end_unrun(item, ending)
-            elif item.slot is not None and item.granted:
+            elif not item.granted:
+                self._ask_if_starved()
+            elif item.slot is not None:
                 self._idle_device.wake()
-        if is_news and not item.granted:  # the front has something to decide
-            self._channel.send(Heartbeat())
 
     def _finish(self, item: WorkItem) -> None:
         assert item.slot is not None
-        began, model = self._clock(), item.model
+        model, began, cpu_began = item.model, self._clock(), time.thread_time()
         try:
             result = model.processor.finish(item.prepared, item.slot, item.options)
             answer = model.describe(result) if item.job.as_json else result
         except Exception as error:
             self._channel.send(_rejection(item, error))
         else:
-            finish_s = model.finish_s = self._clock() - began
-            self._channel.send(Done(item.job.id, answer, item.prepare_s, finish_s))
+            model.last_finish = item.options, time.thread_time() - cpu_began
+            self._channel.send(Done(item.job.id, answer, item.prepare_s, self._clock() - began))
         with self._lock:
             self._work.release_slot(item)
 
-    def _device_step(self) -> bool:
+    def _await_device_work(self) -> Callable[[], None] | None:
         with self._lock:
-            item = self._await_device_work()
-        if item is not None:
-            self._submit(item)
-        elif self._running:
-            self._collect()
-        elif self._measure_asked:
-            self._measure_asked = False
-            self._channel.send(Measured({name: model.measure() for name, model in self._models.items()}))
-        else:
-            return False
-        return True
-
-    def _await_device_work(self) -> WorkItem | None:
-        """A job to submit, or None when it is time for something else."""
-        while True:
-            item = self._work.next_for_device()
-            if item is not None and item.job.deadline < self._clock():
-                self._end_unrun(item, Skipped(item.job.id))
-                self._wake_those_with_work()
-                continue
-            current = self._running[0] if self._running else None
-            if current is not None and len(self._running) >= current.model.engine.queue_depth:
-                return None
-            if item is not None:
+            while True:
+                current = self._running[0] if self._running else None
+                item = self._work.next_for_device()
+                if item is not None and item.job.deadline < self._clock():
+                    self._end_unrun(item, Skipped(item.job.id))
+                    self._wake_those_with_work()
+                    continue
                 # Two engines have separate queues in the driver, which would run them in any order, or at once.
-                if current is not None and current.model.engine is not item.model.engine:
+                has_room = current is None or (
+                    len(self._running) < current.model.engine.queue_depth
+                    and (item is None or item.model.engine is current.model.engine)
+                )
+                if item is not None and has_room:
+                    self._work.remove(item)
+                    self._running.append(item)
+                    self._ask_if_starved()
+                    if self._own_to_finish is None:
+                        self._wake_those_with_work()
+                    return self._submit
+                if self._own_to_finish is not None:
+                    return self._finish_own
+                if current is not None:
+                    patience = current.started + _FREE_SHARE * current.model.run_s - self._clock()
+                    if not (has_room and patience > 0 and self._work.waiting and self._idle_device.wait(patience)):
+                        return self._collect
+                elif self._measure_asked:
+                    return self._measure
+                elif self._stopping:
                     return None
-                self._work.remove(item)
-                self._running.append(item)
-                self._wake_those_with_work()
-                return item
-            if current is not None:
-                patience = current.started + _QUEUEING_SHARE * current.model.run_s - self._clock()
-                if patience <= 0 or not self._work.waiting or not self._idle_device.wait(patience):
-                    return None
-            elif self._stopping or self._measure_asked:
-                return None
-            else:
-                self._idle_device.wait()
+                else:
+                    self._idle_device.wait()
 
-    def _submit(self, item: WorkItem) -> None:
+    def _measure(self) -> None:
+        self._measure_asked = False
+        self._channel.send(Measured({name: model.measure() for name, model in self._models.items()}))
+
+    def _submit(self) -> None:
+        item = self._running[-1]
         assert item.slot is not None
         # Said first: should the job crash the process, the front must know not to try it elsewhere.
         if len(self._running) == 1:
-            self._progress.report(self._start(item, self._clock()))
-            item.started = self._clock()
+            self._start(item, self._clock())
         else:
-            self._progress.report((self._clock(), QUEUED, item.job.id, 0))
+            self._progress.report(self._clock(), QUEUED, item.job.id)
         try:
             item.model.engine.submit(item.slot)
         except DeviceFault:
-            self._progress.report((self._clock(), STARTED, item.job.id, 0))  # the fault may be this job's
+            self._progress.report(self._clock(), STARTED, item.job.id)  # the fault may be this job's
             raise
 
-    def _start(self, item: WorkItem, now: float) -> Step:
+    def _start(self, item: WorkItem, now: float) -> None:
         item.started = now
         self._watchdog.device_started(item.model.run_s)
-        return now, STARTED, item.job.id, 0
+        self._progress.report(now, STARTED, item.job.id)
 
     def _collect(self) -> None:
         item, ending = self._running[0], None
@@ -258,31 +264,40 @@ class Worker:
             ending = _rejection(item, error)
         now = self._clock()
         self._watchdog.device_finished()
-        run_s = now - item.started
-        item.model.note_run(run_s)
-        steps: list[Step] = []
+        item.model.note_run(now - item.started)
         if ending is None:
-            steps.append((now, FINISHED, item.job.id, run_s))
+            self._progress.report(now, FINISHED, item.job.id, now - item.started)
         else:
             self._channel.send(ending)
-        if len(self._running) > 1:
-            steps.append(self._start(self._running[1], now))
-        self._progress.report(*steps)
+        self._running.popleft()
+        if self._running:
+            self._start(self._running[0], now)
+        if ending is None and self._can_finish_here(item):
+            self._own_to_finish = item
+            return
         with self._lock:
-            self._running.popleft()
-            # With nothing else in the lane, finishing here saves waking a thread. It must be the quicker stage, so
-            # that it is over before a newcomer could be ready.
-            is_alone = not self._running and not self._work.waiting
-            finishes_here = ending is None and is_alone and item.model.finish_s < item.prepare_s
-            if ending is not None:
-                self._work.release_slot(item)
-            elif not finishes_here:
+            if ending is None:
                 self._work.ran.append(item)
+            else:
+                self._work.release_slot(item)
             self._wake_those_with_work()
-        if finishes_here:
-            self._on_host(self._finish, item)
-            with self._lock:
-                self._wake_those_with_work()
+
+    def _can_finish_here(self, item: WorkItem) -> bool:
+        """Whether, to judge by the last job like it, that is over before the device needs its thread again."""
+        options, finish_s = item.model.last_finish
+        if options is not item.options:
+            return False
+        if not self._running and not self._work.waiting:
+            return finish_s < item.prepare_s  # a newcomer is not ready sooner
+        model = (self._running[0] if self._running else item).model
+        return model.engine.queue_depth > 1 and finish_s < _FREE_SHARE * model.run_s
+
+    def _finish_own(self) -> None:
+        item, self._own_to_finish = self._own_to_finish, None
+        assert item is not None
+        self._on_host(self._finish, item)
+        with self._lock:
+            self._wake_those_with_work()
 
 
 def _rejection(item: WorkItem, error: Exception) -> Rejected:

@@ -11,7 +11,7 @@ from engines.core.errors import InputError
 from service.admission.interface import JobSpec, Refusal
 from service.admission.scheduler import Scheduler
 from service.lanes.lane import Lane
-from service.lanes.messages import Done, Drop, Grant, Rejected, Skipped, SubmitJob
+from service.lanes.messages import Done, Drop, Grant, Rejected, Skipped, Starved, SubmitJob
 from service.lanes.progress import FINISHED, PREPARED, STARTED, Step
 from service.runtime.errors import RequestError, client_left, out_of_memory
 from service.runtime.records import RequestRecord
@@ -30,7 +30,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
         self._in_lanes: dict[int, RequestRecord] = {}
-        self._awaiting_grant: set[int] = set()  # prepared, so that any step of any lane may let them start
+        self._awaiting_grant: set[int] = set()  # of starved lanes: any step of any lane may let them start
         self._follows_closely = False
         self._outbox: dict[str, list[object]] = {}  # by lane, until the next decision: a job goes with its grant
         self._timer: asyncio.TimerHandle | None = None
@@ -68,11 +68,15 @@ class Dispatcher:
         else:
             self._scheduler.completed(record.id, record.ended)
 
-    def lane_said(self, endings: Iterable[Done | Rejected | Skipped] = ()) -> None:
+    def lane_said(self, news: Iterable[Done | Rejected | Skipped | Starved] = ()) -> None:
         self._catch_up()
-        for ending in endings:
-            if (record := self._in_lanes.pop(ending.id, None)) is not None:
-                self._lane_ended(record, ending)
+        for message in news:
+            if (record := self._in_lanes.get(message.id)) is None:
+                continue
+            if not isinstance(message, Starved):
+                self._lane_ended(self._in_lanes.pop(message.id), message)
+            elif not record.granted:
+                self._awaiting_grant.add(message.id)
         self._decide()
 
     def lane_went_down(self, lane: Lane, device_at_fault: bool) -> None:
@@ -112,8 +116,6 @@ class Dispatcher:
                 assert record.memory is not None
                 record.prepared = True
                 record.memory.end_decoding()
-                if not record.granted:
-                    self._awaiting_grant.add(job)
             elif kind == STARTED:
                 record.started = at
                 scheduler.started(job, at)

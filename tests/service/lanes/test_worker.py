@@ -14,7 +14,7 @@ import pytest
 from engines.core.errors import InputError, ModelError
 from engines.core.payloads import EncodedImage, Options
 from service.lanes.handles import handle_of, pack_options
-from service.lanes.messages import Done, Drop, Grant, Heartbeat, Rejected, Released, Skipped, Stop, SubmitJob
+from service.lanes.messages import Done, Drop, Grant, Rejected, Released, Skipped, Starved, Stop, SubmitJob
 from service.lanes.models import LoadedModel
 from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressReader, ProgressWriter
 from service.lanes.worker import Worker
@@ -96,7 +96,7 @@ class FakeLane:
             assert readable
             said = list(self._decoder.feed(self._sockets[0].recv(1 << 16))) if self._sockets[0] in readable else []
             self.wake_ups += len(said)
-            self.heard += [*map(Event._make, self._progress.read()), *(m for m in said if type(m) is not Heartbeat)]
+            self.heard += [*map(Event._make, self._progress.read()), *(m for m in said if type(m) is not Starved)]
         return found[0]
 
     def story(self, id):
@@ -129,12 +129,12 @@ def test_a_job_is_reported_step_by_step_with_its_own_payload(lane):
     assert lane.hear(FINISHED, 1).seconds == pytest.approx(RUN_S)
 
 
-def test_the_front_is_woken_once_for_a_job_and_once_more_if_it_lacks_a_grant(lane):
+def test_the_front_is_woken_once_for_a_job_and_once_more_if_the_device_waits_for_its_grant(lane):
     lane.run(1, "granted", RUN_S)
     lane.hear(Done, 1)
     assert lane.wake_ups == 1
     lane.offer(2, "waiting")
-    assert lane.front.receive() == Heartbeat()
+    assert lane.front.receive() == Starved(2)
     lane.hear(PREPARED, 2)
     lane.front.send(Drop(2))
     lane.hear(Skipped, 2)
