@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -25,7 +24,6 @@ from service.lanes.messages import (
     Starved,
     Stop,
 )
-from service.lanes.progress import ProgressReader, Step
 from service.processes.channel import MessageDecoder, encode
 from service.processes.child import ChildProcess, describe_exit
 
@@ -42,7 +40,7 @@ _MOST_BACKOFF_S = 30.0
 
 
 class LaneListener(Protocol):
-    def lane_said(self, news: Iterable[Done | Rejected | Skipped | Starved] = ()) -> None: ...
+    def lane_said(self, news: Iterable[Done | Rejected | Skipped | Starved]) -> None: ...
     def lane_went_down(self, lane: "Lane", device_at_fault: bool) -> None: ...
     def lane_came_up(self, lane: "Lane") -> None: ...
 
@@ -61,7 +59,6 @@ class Lane(asyncio.Protocol):
         self.listener: LaneListener | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
-        self._progress: ProgressReader | None = None
         self._decoder = MessageDecoder()
         self._failure: Failed | None = None
         self._answer: asyncio.Future[object] | None = None
@@ -86,34 +83,14 @@ class Lane(asyncio.Protocol):
         """`give_back` is called once the process can no longer read the job's shared memory."""
         self._loans[job] = give_back
 
-    def progress(self) -> Iterable[Step]:
-        """What its jobs have done since the last call."""
-        return self._progress.read() if self._loans and self._progress else ()
-
-    def follow_progress(self, closely: bool) -> None:
-        """Whether the listener is called at each step of a job, and not only at its end."""
-        if self._progress is None:
-            return
-        if closely and self.listener:
-            asyncio.get_running_loop().add_reader(self._progress.fd, self.listener.lane_said)
-        else:
-            asyncio.get_running_loop().remove_reader(self._progress.fd)
-
     async def start(self) -> None:
         """Returns once the models are loaded and warm."""
         self.state, self._failure, self._decoder = "starting", None, MessageDecoder()
         self._closed.clear()
-        progress = ProgressReader()
-        try:
-            child = ChildProcess("service.lanes.process", [self.spec.shared_memory_fd, progress.writing_fd])
-        except OSError:
-            progress.close()
-            raise
-        finally:
-            os.close(progress.writing_fd)
-        self._process, self._progress = child.process, progress
+        child = ChildProcess("service.lanes.process", [self.spec.shared_memory_fd, self.spec.progress_fd])
+        self._process = child.process
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=child.connection)
-        await self._ask(self.spec._replace(progress_fd=progress.writing_fd))
+        await self._ask(self.spec)
 
     async def measure(self) -> dict[str, StageTimes]:
         return cast(Measured, await self._ask(Measure())).by_model
@@ -176,7 +153,7 @@ class Lane(asyncio.Protocol):
             elif kind is not Heartbeat:
                 self.state = "ready"
                 self._settle(message)
-        if self.listener and self._loans:
+        if self.listener:  # at a heartbeat too, so that the progress is read
             self.listener.lane_said(news)
         for job in returned:
             self._loans.pop(job)()
@@ -190,10 +167,6 @@ class Lane(asyncio.Protocol):
         self._settle(None)
         if was_ready and self.listener:
             self.listener.lane_went_down(self, self._failure is not None and self._failure.device_at_fault)
-        if self._progress is not None:
-            self.follow_progress(False)
-            self._progress.close()
-            self._progress = None
 
     def _hang_up(self) -> None:
         """Before the process has gone: one that is stuck in a driver may take long to die."""

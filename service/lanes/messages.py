@@ -29,7 +29,7 @@ class LaneSpec(NamedTuple):
     device_timeout_s: float | None
     log_format: str
     shared_memory_fd: int
-    progress_fd: int = -1  # new for each process
+    progress_fd: int
 
 
 class Measure(NamedTuple):

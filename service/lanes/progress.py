@@ -1,4 +1,4 @@
-"""The steps of jobs through a lane, on a pipe of their own.
+"""The steps of jobs through the lanes, on one pipe that they all share.
 
 Writing there wakes nobody. The front reads it before each decision, and listens to it only while a lane is starved.
 """
@@ -32,7 +32,7 @@ class ProgressWriter:
 
 
 class ProgressReader:
-    """Give `writing_fd` to the lane, and then close it."""
+    """The front's side. Each lane inherits `writing_fd`."""
 
     def __init__(self) -> None:
         self.fd, self.writing_fd = os.pipe()
@@ -44,3 +44,4 @@ class ProgressReader:
 
     def close(self) -> None:
         self._file.close()
+        os.close(self.writing_fd)

@@ -5,27 +5,28 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Mapping
-from operator import itemgetter
 
 from engines.core.errors import InputError
 from service.admission.interface import JobSpec, Refusal
 from service.admission.scheduler import Scheduler
 from service.lanes.lane import Lane
 from service.lanes.messages import Done, Drop, Grant, Rejected, Skipped, Starved, SubmitJob
-from service.lanes.progress import FINISHED, PREPARED, STARTED, Step
+from service.lanes.progress import FINISHED, PREPARED, STARTED, ProgressReader
 from service.runtime.errors import RequestError, client_left, out_of_memory
 from service.runtime.records import RequestRecord
 
 _TIMER_RESOLUTION_S = 0.001  # uvloop's; a shorter delay would spin
-_by_time = itemgetter(0)
 
 
 class Dispatcher:
     """Each entry first catches up with the lanes' progress, and ends with a decision."""
 
-    def __init__(self, scheduler: Scheduler, lanes: Mapping[str, Lane], *, drops_late_work: bool) -> None:
+    def __init__(
+        self, scheduler: Scheduler, lanes: Mapping[str, Lane], progress: ProgressReader, *, drops_late_work: bool
+    ) -> None:
         self._scheduler = scheduler
         self._lanes = lanes
+        self._progress = progress
         self._drops_late_work = drops_late_work
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
@@ -97,17 +98,11 @@ class Dispatcher:
     def lane_came_up(self, lane: Lane) -> None:
         self._catch_up()
         self._scheduler.lane_up(lane.device)
-        lane.follow_progress(self._follows_closely)
         self._decide()
 
     def _catch_up(self) -> None:
-        """The scheduler hears the steps of all lanes in the order in which they happened."""
-        steps: list[Step] = []
-        for lane in self._lanes.values():
-            steps += lane.progress()
-        steps.sort(key=_by_time)
         scheduler = self._scheduler
-        for at, kind, job, seconds in steps:
+        for at, kind, job, seconds in self._progress.read():
             if kind == PREPARED:  # also of a job that was dropped meanwhile
                 scheduler.prepared(job, at, seconds)
             if (record := self._in_lanes.get(job)) is None:
@@ -186,8 +181,10 @@ class Dispatcher:
         self._awaiting_grant = self._in_lanes.keys() & self._awaiting_grant.difference(grants)
         if self._follows_closely != bool(self._awaiting_grant):
             self._follows_closely = not self._follows_closely
-            for lane in self._lanes.values():
-                lane.follow_progress(self._follows_closely)
+            if self._follows_closely:
+                self._loop.add_reader(self._progress.fd, self.lane_said)
+            else:
+                self._loop.remove_reader(self._progress.fd)
 
     def _set_timer(self, at: float) -> None:
         """There is one, for the earliest need. It is left to ring in vain, so that most requests set none."""

@@ -19,6 +19,7 @@ from service.config.schema import Config
 from service.config.validation import suggest
 from service.lanes.lane import Lane
 from service.lanes.messages import LaneModel, LaneSpec
+from service.lanes.progress import ProgressReader
 from service.models.estimates import CostSources
 from service.models.placement import Placement, place, repair
 from service.models.registry import (
@@ -69,6 +70,8 @@ class Runtime:
         self._background: list[asyncio.Task[None]] = []
         self._closing = ExitStack()
         self._closing.callback(self.budget.pool.close)
+        self._progress = ProgressReader()
+        self._closing.callback(self._progress.close)
 
     async def start(self) -> None:
         if reason := kernels.absence():
@@ -86,7 +89,9 @@ class Runtime:
             admission.policy, admission.max_queue, admission.budget_gbps, self.decoders, grant_ahead=True
         )
         self.scheduler = Scheduler([], self.costs.estimates([], self.board), settings, time.monotonic)
-        self.dispatcher = Dispatcher(self.scheduler, self.lanes, drops_late_work=admission.policy != "fifo")
+        self.dispatcher = Dispatcher(
+            self.scheduler, self.lanes, self._progress, drops_late_work=admission.policy != "fifo"
+        )
         for name in self.config.models:
             self.add_model([each for each in placements if each.name == name], labels[name])
         chores = [self._follow_bandwidth(), self._follow_board(), *(lane.supervise() for lane in self.lanes.values())]
@@ -166,6 +171,7 @@ class Runtime:
                 server.device_timeout_s,
                 server.log_format,
                 self.budget.pool.fd,
+                self._progress.writing_fd,
             )
             self.lanes[str(device)] = Lane(spec, partial(_in_background, partial(repair, own)))
         for outcome in await asyncio.gather(*(lane.start() for lane in self.lanes.values()), return_exceptions=True):

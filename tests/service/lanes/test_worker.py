@@ -109,7 +109,6 @@ class FakeLane:
         self._thread.join(60)
         assert len(self.model.free_slots) == 4
         os.close(self._pool.fd)
-        os.close(self._progress.writing_fd)
         self._progress.close()
         for each in self._sockets:
             each.close()
