@@ -71,7 +71,7 @@ def profile_and_predict(bed: Testbed, seconds: float) -> tuple[Profile, list[Slo
     predictions = []
     for level in HELD_OUT_LEVELS:
         repeats = [
-            [runner.time_runs(Trial((bed.frames,), each), trial_s)[bed.frames] for each in (level, None)]
+            [runner.time_runs(Trial((bed.frames,), each), trial_s).lengths[bed.frames] for each in (level, None)]
             for _ in range(3)
         ]
         gbps = runner.generated_gbps(level, trial_s)

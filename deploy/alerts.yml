@@ -91,6 +91,14 @@ groups:
           summary: "The memory of {{ $labels.instance }} runs at {{ $value | humanizePercentage }} of its peak."
           description: abreast_bandwidth_outside_bytes_per_second shows how much of that is other programs.
 
+      - alert: AbreastThrottled
+        expr: max without (part) (abreast_throttled) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Heat is lowering a clock on {{ $labels.instance }}."
+          description: Check the fan and the heat sink, or choose a lower power mode.
+
       - alert: AbreastOnFallback
         expr: abreast_model_fallback == 1
         for: 5m

@@ -48,3 +48,26 @@ def write_jetson(
             f"{BPMP}/nafll_dla0_core/mrq_rate_locked": int(locked),
         }
     return write_files(root, files)
+
+
+AGX_RAILS = [
+    [("VDD_GPU_SOC", 19920, 480), ("VDD_CPU_CV", 19920, 100), ("VIN_SYS_5V0", 5000, 800)],
+    [("NC", 0, 0), ("VDDQ_VDD2_1V8AO", 5000, 140)],
+]
+
+
+def write_sensors(root, *, zones=(), cooling=(), chips=(), events=()):
+    """`zones` and `cooling` map a type to its raw value, and each chip lists its channels' label, mV and mA."""
+    files = {}
+    for index, (kind, millidegrees) in enumerate(dict(zones).items()):
+        files |= {f"thermal/thermal_zone{index}/type": kind, f"thermal/thermal_zone{index}/temp": millidegrees}
+    for index, (kind, state) in enumerate(dict(cooling).items()):
+        files |= {f"thermal/cooling_device{index}/type": kind, f"thermal/cooling_device{index}/cur_state": state}
+    for index, channels in enumerate(chips):
+        chip = {"name": "ina3221", "in7_label": "sum of shunt voltages", "in7_input": 4000}
+        for n, (label, millivolts, milliamps) in enumerate(channels, 1):
+            chip |= {f"in{n}_label": label, f"in{n}_input": millivolts, f"curr{n}_input": milliamps}
+        files |= {f"hwmon/hwmon{index}/{name}": text for name, text in chip.items()}
+    files |= {f"hwmon/hwmon9/oc{n}_event_cnt": count for n, count in enumerate(events, 1)}
+    write_files(root / "sys/class", files)
+    return root

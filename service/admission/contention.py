@@ -118,7 +118,9 @@ class ContentionModel:
         for mask in pairs + seen:
             mix, beside = cost.mixes[mask], self._others(cost, mask)
             mixes.append(
-                MixState(beside, mix.believed, cost.slowdown[mask], mix.observed, mix.source, self.excluded[mask])
+                MixState(
+                    beside, mix.believed, cost.slowdown[mask], mix.observed, mix.source, self.excluded[mask], mix.runs
+                )
             )
         return ReplicaState(
             model=cost.replica.model,

@@ -41,6 +41,7 @@ class Mix:
     believed: float
     source: SlowdownSource
     observed: float | None = None
+    runs: int = 0  # behind `observed`
 
 
 class ReplicaCost:
@@ -138,6 +139,7 @@ class ReplicaCost:
         for mask, share in shares.items():
             if mask != self.bit and share > 0.4 and share + alone > 0.95 and 1 / observed > alone:
                 mix = self.mixes[mask]
+                mix.runs += 1
                 mix.observed = _smooth(mix.observed, share / max(1 / observed - alone, 0.25 * share / observed))
 
 

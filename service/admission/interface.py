@@ -128,6 +128,7 @@ class MixState:
     observed: float | None  # None until they have run together
     source: SlowdownSource
     excluded: bool  # they take turns, by the policy, `max_slowdown` or `budget_gbps`
+    runs: int = 0  # behind `observed`
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,7 @@ class Metrics(Collector):
             yield from self._lanes(snapshot)
             yield from self._replicas(snapshot)
             yield from self._bandwidth(snapshot)
+            yield from self._heat()
 
     def _requests(self) -> Iterator[Metric]:
         """Every series exists from the start, since `rate` does not see a first step from nothing."""
@@ -170,6 +171,17 @@ class Metrics(Collector):
             yield _gauge(f"bandwidth_{name}_bytes_per_second", meaning, "", {(): gbps and _GIGA * gbps})
         peak: Values = {(self._runtime.costs.peak_source,): _GIGA * snapshot.peak_gbps}
         yield _gauge("bandwidth_peak_bytes_per_second", "What the memory can sustain.", "source", peak)
+
+    def _heat(self) -> Iterator[Metric]:
+        heat = self._runtime.heat
+        for name, meaning, label, values in (
+            ("temperature_celsius", "Of a thermal zone.", "zone", heat.temperatures_c),
+            ("throttled", "1 while heat lowers this part's clock.", "part", heat.throttled),
+            ("rail_power_watts", "Of a supply rail. Some rails include others.", "rail", heat.rails_w),
+        ):
+            yield _gauge(name, meaning, label, {(key,): value for key, value in values.items()})
+        yield _gauge("module_power_watts", "Of the whole module.", "", {(): heat.module_w})
+        yield _counter("overcurrent_events", "Since boot. Each slows the clocks.", "", {(): heat.overcurrent_events})
 
 
 def _gauge(name: str, meaning: str, labels: str, values: Values) -> Metric:

@@ -34,6 +34,8 @@ class Second(TypedDict):
     length_s: float
     measured_gbps: float | None
     own_gbps: float
+    hottest_c: float | None
+    module_w: float | None
     busy: dict[str, float]  # the share of the second, by device
     models: dict[str, ModelSecond]
 
@@ -99,6 +101,8 @@ class History:
             length_s=round(length_s, 3),
             measured_gbps=self._runtime.bandwidth.gbps,
             own_gbps=round(self._runtime.scheduler.snapshot().own_gbps, 3),
+            hottest_c=max(self._runtime.heat.temperatures_c.values(), default=None),
+            module_w=self._runtime.heat.module_w,
             busy={device: round(busy_s / length_s, 3) for device, busy_s in self._busy_s.items()},
             models={name: self._sum_up(name) for name in self._request_counts.outcomes},
         )

@@ -25,6 +25,7 @@ from service.api.connections import HttpConnection
 from service.api.keys import ApiKey, load_api_key
 from service.config.schema import Config
 from service.models.defaults.embedded import SHAPES_PICTURE
+from service.models.origin import Origin
 from service.runtime.errors import stopping
 from service.runtime.runtime import Runtime
 
@@ -42,7 +43,7 @@ class _Server(uvicorn.Server):
         yield
 
 
-def serve(config: Config) -> None:
+def serve(config: Config, origin: Origin | None = None) -> None:
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # else a line for each malformed request
     logging.getLogger("python_multipart").setLevel(logging.ERROR)
     key = load_api_key(config.server.api_key_file)
@@ -50,7 +51,7 @@ def serve(config: Config) -> None:
     keep_large_buffers()
     with _listen(config.server.host, config.server.port) as listener:
         warn_if_exposed(listener.getsockname()[0], key)
-        uvloop.run(_run(config, key, listener))
+        uvloop.run(_run(config, origin, key, listener))
 
 
 def warn_if_exposed(address: str, key: ApiKey | None) -> None:
@@ -58,8 +59,8 @@ def warn_if_exposed(address: str, key: ApiKey | None) -> None:
         log.warning("Serving %s with no API key: anyone who can reach it may use it. Set ABREAST_API_KEY.", address)
 
 
-async def _run(config: Config, key: ApiKey | None, listener: socket.socket) -> None:
-    runtime = Runtime(config)
+async def _run(config: Config, origin: Origin | None, key: ApiKey | None, listener: socket.socket) -> None:
+    runtime = Runtime(config, origin)
     server = _Server(
         uvicorn.Config(
             create_app(runtime, key),

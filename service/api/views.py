@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from engines.core.plan import Precision, TaskName
 from service.admission.interface import LaneQueueState, MixState, Policy, ReplicaState, SlowdownSource, Snapshot
 from service.lanes.lane import Lane, LaneState
+from service.models.origin import Origin
 from service.models.profiles import PeakSource, ProfileState
 from service.models.registry import ServedModel
 from service.runtime.counts import RequestCounts
@@ -15,6 +16,7 @@ from service.runtime.records import Outcome
 from service.runtime.runtime import Runtime
 from service.telemetry.board import Board
 from service.telemetry.hardware import describe_hardware
+from service.telemetry.heat import Heat
 
 
 class ModelView(BaseModel):
@@ -69,6 +71,7 @@ class MixView(BaseModel):
     believed: float = Field(description="The slowdown before live timings.")
     predicted: float = Field(description="After them.")
     observed: float | None = Field(description="Null until they have run together.")
+    runs: int | None = Field(None, description="How many runs `observed` has seen.")
     source: SlowdownSource
     excluded: bool = Field(description="They take turns, by the policy, max_slowdown or budget_gbps.")
 
@@ -119,6 +122,8 @@ class Contention(BaseModel):
     lanes: list[LaneView]
     replicas: list[ReplicaView]
     models: list[AdmissionCounts]
+    heat: Heat = Heat()
+    origin: Origin | None = Field(None, description="How the server was told its models.")
 
 
 def model_view(runtime: Runtime, model: ServedModel) -> ModelView:
@@ -147,12 +152,14 @@ def contention_view(runtime: Runtime) -> Contention:
         policy=snapshot.policy,
         uptime_s=time.monotonic() - runtime.started_at,
         board=runtime.board,
+        heat=runtime.heat,
+        origin=runtime.origin,
         profile=ProfileView(state=found.state, reason=found.stale_reason),
         bandwidth=Bandwidth(
             measured_gbps=runtime.bandwidth.gbps,
             source=runtime.bandwidth.source,
             reason=runtime.bandwidth.reason,
-            own_gbps=snapshot.own_gbps,
+            own_gbps=round(snapshot.own_gbps, 6),
             outside_gbps=snapshot.outside_gbps,
             peak_gbps=snapshot.peak_gbps,
             peak_source=runtime.costs.peak_source,

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Protocol
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
 from engines.core.devices import Device
 from engines.core.errors import AbreastError
@@ -15,6 +15,7 @@ from engines.core.plan import Artifact, Positive, Precision
 from engines.core.textfiles import read_text
 from service.admission.interface import CostEstimates, LoadPoint, Replica, SoloCost
 from service.common.writing import write_whole
+from service.models.origin import Origin
 from service.telemetry.board import Board
 
 VERSION = 1
@@ -47,6 +48,7 @@ class RunTimes(Part):
     p50_ms: Interval
     p99_ms: Interval
     runs: int
+    throttled_repeats: int | None = None  # in which heat or current lowered a clock; None where that cannot be read
 
 
 class ReplicaProfile(Part):
@@ -69,6 +71,8 @@ class ReplicaProfile(Part):
     host_bytes: NonNegative  # estimated DRAM traffic of preparing and finishing one request
     demand_gbps: NonNegative  # while on the device
     demand_source: Literal["counter", "estimate"]
+    power_w: Positive | None = None  # of the whole module, while it runs back to back
+    energy_mj: Positive | None = None  # of one run, above the idle module's
 
     @property
     def label(self) -> str:
@@ -84,6 +88,7 @@ class Slowed(Part):
     victim: str  # a label
     timing: RunTimes
     slowdown: Interval  # mean run time over that alone, repeat by repeat
+    unthrottled: Interval | None = None  # the same without the throttled repeats, if there were any and two are left
 
 
 class Together(Slowed):
@@ -112,6 +117,10 @@ class Profile(Part):
     loads: tuple[UnderLoad, ...] = ()
     controls: tuple[Slowed, ...] = ()  # beside the generator's cores, as busy as in `loads` but with no DRAM traffic
     notes: tuple[str, ...] = ()  # what limits these figures, a sentence each
+    cpu_cores: Annotated[int, Field(ge=1)] | None = None
+    idle_w: Positive | None = None  # of the whole module
+    hottest_c: FiniteFloat | None = None
+    origin: Origin | None = None
 
     @model_validator(mode="after")
     def _labels_are_known(self) -> "Profile":
@@ -120,6 +129,12 @@ class Profile(Part):
         if unknown := used - {entry.label for entry in self.replicas}:
             raise ValueError(f"{min(unknown)} is not among the replicas")
         return self
+
+    @property
+    def was_throttled(self) -> bool | None:
+        timings = [each.timing for each in (*self.together, *self.loads, *self.controls)]
+        counts = {each.throttled_repeats for each in (*timings, *(entry.alone for entry in self.replicas))}
+        return any(counts) if counts != {None} else None
 
     def dram_slowdown(self, point: UnderLoad) -> float:
         """A load point's slowdown without the part that the control has too, which is the sharing of cores."""

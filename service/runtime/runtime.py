@@ -21,6 +21,7 @@ from service.lanes.lane import Lane
 from service.lanes.messages import LaneModel, LaneSpec
 from service.lanes.progress import ProgressReader
 from service.models.estimates import CostSources
+from service.models.origin import Origin
 from service.models.placement import Placement, place, repair
 from service.models.registry import (
     ModelRegistry,
@@ -33,7 +34,8 @@ from service.runtime.dispatcher import Dispatcher
 from service.runtime.errors import RequestError
 from service.runtime.intake import Intake, RefusalPacer
 from service.runtime.records import RequestRecord
-from service.telemetry.board import read_board
+from service.telemetry.board import read_board, read_heat
+from service.telemetry.heat import Heat
 from service.telemetry.memory_load import BandwidthReading, MemoryLoad
 
 log = logging.getLogger("abreast")
@@ -42,6 +44,7 @@ Returned = TypeVar("Returned")
 
 _MOST_DECODERS = 8  # a lane's threads share one GIL, which more would only wait for
 _BANDWIDTH_INTERVAL_S = 0.5
+_HEAT_INTERVAL_S = 1.0
 _BOARD_INTERVAL_S = 10.0
 
 
@@ -51,8 +54,9 @@ class Runtime:
     scheduler: Scheduler
     dispatcher: Dispatcher
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, origin: Origin | None = None) -> None:
         self.config = config
+        self.origin = origin
         self.board = read_board()
         self.started = False
         self.started_at = time.monotonic()
@@ -65,6 +69,7 @@ class Runtime:
         self.decoders = 1  # images that each lane decodes at once
         self.request_counts = RequestCounts(config.models)
         self.bandwidth = BandwidthReading(None, "none", "The counter has not been read yet.")
+        self.heat = Heat()
         # They hear of each request to a known model, as it ends.
         self.listeners: list[Callable[[RequestRecord], None]] = [self.request_counts.count]
         self._background: list[asyncio.Task[None]] = []
@@ -94,7 +99,8 @@ class Runtime:
         )
         for name in self.config.models:
             self.add_model([each for each in placements if each.name == name], labels[name])
-        chores = [self._follow_bandwidth(), self._follow_board(), *(lane.supervise() for lane in self.lanes.values())]
+        chores = [self._follow_bandwidth(), self._follow_heat(), self._follow_board()]
+        chores += [lane.supervise() for lane in self.lanes.values()]
         self._background = [asyncio.create_task(chore) for chore in chores]
         self.started, self.started_at = True, time.monotonic()
 
@@ -188,10 +194,17 @@ class Runtime:
             self.scheduler.observe_bandwidth(self.bandwidth.gbps)
             await asyncio.sleep(_BANDWIDTH_INTERVAL_S)
 
+    async def _follow_heat(self) -> None:
+        while True:
+            self.heat = await asyncio.to_thread(read_heat)
+            await asyncio.sleep(_HEAT_INTERVAL_S)
+
     async def _follow_board(self) -> None:
         """The power mode and the clocks can change, and in a container they are unknown until the counters arrive."""
         while True:
             await asyncio.sleep(_BOARD_INTERVAL_S)
+            if any(self.heat.throttled.values()):  # which lowers the clocks' ceilings, and is no change of settings
+                continue
             before = self.board
             await self._read_board()
             if before.settings() != self.board.settings():

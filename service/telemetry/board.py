@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from service.telemetry.clocks import Clock, read_dla_clock, read_emc_clock, read_gpu_clock, read_power_mode
 from service.telemetry.counters_file import Counters, NoReading, counters_path, read_counters
+from service.telemetry.heat import Heat, read_sensors
 from service.telemetry.sysfs import read_number, read_value
 
 # Assumptions for a start with no profile. NVIDIA publishes no sustainable share of the peak.
@@ -155,6 +156,11 @@ def read_board(root: Path = Path("/")) -> Board:
         bytes_per_emc_clock=width,
         peak_gbps=round(emc.ceiling_mhz * width / 1000, 1) if emc.ceiling_mhz and width else published_peak,
     )
+
+
+def read_heat(root: Path = Path("/")) -> Heat:
+    """What this user cannot read comes from `abreast counters`, where that runs."""
+    return read_sensors(root).filled_from(_shared_counters().heat)
 
 
 def _read_soc(root: Path) -> str | None:

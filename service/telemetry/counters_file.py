@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from service.telemetry.clocks import Clock
+from service.telemetry.heat import Heat
 
 COUNTERS_VARIABLE = "ABREAST_COUNTERS"
 STALE_AFTER_S = 3.0
@@ -29,6 +30,7 @@ class Counters(BaseModel):
     gpu: Clock = Clock()
     dla: Clock = Clock()
     bytes_per_emc_clock: int | None = None
+    heat: Heat = Heat()
 
 
 def counters_path() -> Path | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from engines.core.errors import AbreastError
 from service.telemetry.board import read_board
 from service.telemetry.counters_file import Counters, write_counters
+from service.telemetry.heat import read_sensors
 from service.telemetry.memory_load import REMEDY, MemoryLoad
 
 INTERVAL_S = 0.5
@@ -25,6 +26,7 @@ def relay_counters(out: Path, stop: threading.Event, root: Path = Path("/")) -> 
             counters = Counters(
                 written_at=time.time(),
                 gbps=reading.gbps,
+                heat=read_sensors(root),
                 reason=reading.reason and reading.reason.removesuffix(REMEDY).strip(),
                 **board.model_dump(include={"power_mode", "emc", "gpu", "dla", "bytes_per_emc_clock"}),
             )

@@ -8,7 +8,8 @@ def read_value(root: Path, *patterns: str) -> str | None:
     for pattern in patterns:
         for path in find(root, pattern):
             try:
-                text = path.read_bytes().decode(errors="replace").replace("\0", "\n").strip()
+                # A sensor that is powered off answers EAGAIN, for which Python gives None.
+                text = (path.read_bytes() or b"").decode(errors="replace").replace("\0", "\n").strip()
             except OSError:
                 continue
             if text:
@@ -16,9 +17,9 @@ def read_value(root: Path, *patterns: str) -> str | None:
     return None
 
 
-def read_number(root: Path, *patterns: str) -> int | None:
+def read_number(root: Path, *patterns: str, signed: bool = False) -> int | None:
     text = read_value(root, *patterns)
-    return int(text) if text and text.isdecimal() else None
+    return int(text) if text and (text.removeprefix("-") if signed else text).isdecimal() else None
 
 
 def find(root: Path, pattern: str) -> list[Path]:

@@ -37,6 +37,7 @@ CASES = {
         "abreast_bandwidth_measured_bytes_per_second{": ("95x70", "85x70"),
         'abreast_bandwidth_peak_bytes_per_second{source="counter",': ("100x70", "100x70"),
     },
+    "AbreastThrottled": {'abreast_throttled{part="gpu",': ("1x70", "0x68 1 1")},
     "AbreastOnFallback": {'abreast_model_fallback{model="yolo",': ("1x70", "0x70")},
     "AbreastProfileStale": {
         'abreast_profile_state{state="stale",': ("1x70", "0x70"),

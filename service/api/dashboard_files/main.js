@@ -3,6 +3,7 @@
 import { drawBandwidth } from "./bandwidth.js";
 import { byId, refill } from "./elements.js";
 import { Feed, KeyRefused, useKey } from "./feed.js";
+import { drawHeat } from "./heat.js";
 import { drawLanes } from "./lanes.js";
 import { drawModels } from "./models.js";
 import { drawNotices } from "./notices.js";
@@ -46,6 +47,7 @@ function draw() {
   drawModels(feed);
   drawBandwidth(feed);
   drawLanes(feed);
+  drawHeat(feed);
   timeline.draw();
 }
 

@@ -1,6 +1,7 @@
 // What an operator must not miss, at the top of the page: faults first, then what limits the figures.
 
 import { byId, html, refill } from "./elements.js";
+import { throttledParts } from "./heat.js";
 import { clockTime } from "./numbers.js";
 
 const dismissed = new Set();
@@ -31,10 +32,12 @@ function cautions({ models, contention: { lanes, profile } }) {
 
 export function drawNotices(feed) {
   const unserved = feed.models.filter((model) => !model.ready);
+  const hot = throttledParts(feed.contention.heat).join(", ");
   refill(
     byId("faults"),
     ...unserved.map(({ name }) => html("p", "caution bad", `${name} has no lane left. Its requests fail with 503.`)),
     ...feed.contention.lanes.map(laneNotice),
+    hot && html("p", "caution bad", `Heat is lowering the clock of: ${hot}. Runs are slower for that, so check the cooling.`),
   );
   refill(byId("cautions"), ...cautions(feed).map((text) => html("p", "caution", text)));
 }

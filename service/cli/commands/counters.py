@@ -16,8 +16,8 @@ def command(
 ) -> None:
     """Share the readings that need root, so that the server need not be root.
 
-    Copies the memory controller's load and the clocks into a world-readable file twice a second, until it is
-    stopped. Give the server the file's name in ABREAST_COUNTERS.
+    Copies the memory controller's load, the clocks, heat and power into a world-readable file twice a second, until
+    it is stopped. Give the server the file's name in ABREAST_COUNTERS.
 
     Example: sudo abreast counters --out /run/abreast/counters.json
     """

@@ -37,9 +37,11 @@ def command(
     """
     from service.cli.progress import progress_bar
     from service.config.home import abreast_home
+    from service.config.loading import read_config
+    from service.models.origin import origin_of
     from service.models.placement import place
     from service.models.profiles import profile_path
-    from service.models.selection import load_config
+    from service.models.selection import with_models
     from service.tools.profiler.measurement import Method
     from service.tools.profiler.profile_run import profile_placements
 
@@ -48,12 +50,14 @@ def command(
     if out is not None:
         _check_output(out, config)
     frame = None if image is None else _read_image(image)
-    settings = load_config(config, model)
+    written = read_config(config)
+    settings = with_models(written, model)
     method = Method(seconds, repeats, rates=dict(_parse_rate(flag, settings.models) for flag in rate or ()))
     keep = _can_keep(abreast_home() / "profiles", has_copy=out is not None or as_json)
     placements = place(settings)
     with progress_bar() as progress:
         profile = profile_placements(placements, method, frame, settings.server.device_timeout_s, progress)
+    profile = profile.model_copy(update={"origin": origin_of(config, model, written, settings)})
 
     if as_json:  # before saving, so that a full disk does not cost the measurement
         print_json(profile.model_dump(mode="json"))
@@ -120,7 +124,9 @@ def _print_summary(profile: "Profile") -> None:
 
     def row(condition: str, timing: RunTimes, slowdown: "Interval | None" = None) -> None:
         factor = f"{slowdown.value:.2f}x ({slowdown.low:.2f} to {slowdown.high:.2f})" if slowdown else ""
-        table.add_row(condition, f"{timing.p50_ms.value:.2f}", f"{timing.p99_ms.value:.2f}", factor)
+        table.add_row(
+            condition, *(f"{each.value:.2f}" for each in (timing.mean_ms, timing.p50_ms, timing.p99_ms)), factor
+        )
 
     for entry in profile.replicas:
         source = "by the counter" if entry.demand_source == "counter" else "by estimate"
@@ -128,9 +134,10 @@ def _print_summary(profile: "Profile") -> None:
         results.print(
             f"Draws {entry.demand_gbps:.1f} GB/s {source}; "
             f"{entry.prepare_ms:.2f} ms to prepare and {entry.finish_ms:.2f} ms to finish."
+            + (f" A run takes {entry.energy_mj:.3g} mJ above idle." if entry.energy_mj else "")
         )
         table = Table(box=None)
-        for heading in ("", "p50 ms", "p99 ms", "slowdown (95% interval)"):
+        for heading in ("", "mean ms", "p50 ms", "p99 ms", "slowdown (95% interval)"):
             table.add_column(heading, justify="right" if heading else "left", overflow="fold")
         row("alone", entry.alone)
         row(f"alone at {entry.rate_per_s:.3g} a second", entry.paced)

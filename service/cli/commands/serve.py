@@ -22,10 +22,12 @@ def command(
     from service.api.server import serve
     from service.common.logs import configure_logging
     from service.config.loading import read_config
+    from service.models.origin import origin_of
     from service.models.selection import with_models
 
     settings = read_config(config)
     configure_logging(settings.server.log_format)
     loaded = with_models(settings, model)
     chosen = {key: value for key, value in (("host", host), ("port", port)) if value is not None}
-    serve(loaded.model_copy(update={"server": loaded.server.model_copy(update=chosen)}))
+    origin = origin_of(config, model, settings, loaded)
+    serve(loaded.model_copy(update={"server": loaded.server.model_copy(update=chosen)}), origin)

@@ -1,5 +1,6 @@
 """abreast simulate"""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,7 +29,11 @@ def command(
     ] = None,
     fit: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Find how many streams of this model fit, and simulate that many."),
+        typer.Option(metavar="MODEL", help="Find how many streams of this model fit with every model served."),
+    ] = None,
+    cores: Annotated[
+        int | None,
+        typer.Option(min=1, help="The CPU cores that --fit may count on. Without it: the profile's, else 8."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Without it: the scenario's.")] = None,
     as_json: JsonOption = False,
@@ -37,7 +42,7 @@ def command(
 
     Example: abreast simulate scenarios/tight.toml --policy all
 
-    Example, for how many cameras fit: abreast simulate scenarios/loose.toml --profile profile.json --fit camera
+    Example, for how many cameras fit: abreast simulate scenarios/site.toml --profile profile.json --fit camera
     """
     from service.config.validation import suggest
     from service.models.profiles import load_profile
@@ -69,7 +74,8 @@ def command(
             entry = entries[source]
             hardware = entry.hardware + (" (a stand-in, not this device)" if entry.stand_in else "")
             figures[f"{replica.model}@{replica.device}"] = f"{entry.label} as profiled on {hardware}"
-    runs = {each: _run(replace(world, settings=replace(world.settings, policy=each)), fit) for each in policies}
+    cores = cores or (measured.cpu_cores if measured else None)
+    runs = {each: _run(replace(world, settings=replace(world.settings, policy=each)), fit, cores) for each in policies}
     if as_json:
         heading = {"simulated": True, "seconds": world.seconds, "seed": world.seed, "profiled": figures}
         print_json({**heading, **({"policies": runs} if asked == "all" else runs[policies[0]])})
@@ -80,15 +86,27 @@ def command(
     _print_runs(list(runs.values()))
 
 
-def _run(world: "World", fit: str | None) -> dict[str, Any]:
-    from service.tools.simulator.capacity import ON_TIME_SHARE, most_streams
+def _run(world: "World", fit: str | None, cores: int | None) -> dict[str, Any]:
+    from service.tools.simulator import capacity
     from service.tools.simulator.simulation import simulate
 
     run: dict[str, Any] = {"policy": world.settings.policy}
     if fit is not None:
-        stream, streams = world.arrivals[fit], most_streams(world, fit)
-        run["fit"] = {"model": fit, "streams": streams, "per_second": stream.per_second, "on_time": ON_TIME_SHARE}
-        world = replace(world, arrivals={**world.arrivals, fit: replace(stream, streams=max(1, streams))})
+        counted = cores or capacity.ASSUMED_CORES
+        found = capacity.most_streams(world, fit, counted)
+        others_limit = found.unserved and fit not in found.unserved
+        regardless = capacity.most_streams(world, fit, counted, [fit]) if others_limit else found
+        world = capacity.with_streams(world, fit, max(1, found.streams))
+        run["fit"] = {
+            "model": fit,
+            **asdict(found),
+            "streams_ignoring_others": regardless.streams,
+            "per_second": world.arrivals[fit].per_second,
+            "on_time": capacity.ON_TIME_SHARE,
+            "cores": counted,
+            "cores_assumed": cores is None,
+            "cores_needed": round(capacity.cores_needed(world), 2),
+        }
     outcome = simulate(world)
     models = {name: asdict(model) for name, model in outcome.models.items()}
     return {**run, "models": models, "busy": outcome.busy, "holds": outcome.snapshot.holds}
@@ -112,7 +130,18 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
         busy = ", ".join(f"{device} {share:.0%}" for device, share in run["busy"].items())
         results.print(f"{run['policy']}: busy {busy}; {run['holds']} jobs held.")
         if fit := run.get("fit"):
-            results.print(
-                f"{run['policy']}: {fit['streams']} streams of {fit['model']} at {fit['per_second']:g} a second fit, "
-                f"with {fit['on_time']:.0%} on time." + ("" if fit["streams"] else " The table shows one.")
-            )
+            results.print(f"{run['policy']}: {' '.join(_fit_sentences(fit))}")
+
+
+def _fit_sentences(fit: dict[str, Any]) -> Iterator[str]:
+    streams, model = fit["streams"], fit["model"]
+    yield (
+        f"{streams} stream{'s' * (streams != 1)} of {model} at {fit['per_second']:g} a second "
+        f"fit{'s' * (streams == 1)}, with {fit['on_time']:.0%} of every model's requests on time."
+    )
+    short = "the CPU runs out" if fit["out_of_cores"] else f"too few requests of {', '.join(fit['unserved'])} are"
+    yield f"With {streams + 1}, {short}."
+    if fit["streams_ignoring_others"] > streams:
+        yield f"If only {model} has to be served, {fit['streams_ignoring_others']} fit."
+    cores = f"{fit['cores']} CPU cores" + " that are assumed; give --cores" * fit["cores_assumed"]
+    yield f"The table shows {max(1, streams)}, with {fit['cores_needed']:g} busy of the {cores}."

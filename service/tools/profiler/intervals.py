@@ -16,20 +16,25 @@ from service.models.profiles import Interval, RunTimes
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)  # by degrees of freedom, from 1
 
 
-def timing(repeats: Sequence[Array]) -> RunTimes:
-    """From each repeat's run times, in seconds."""
+def timing(repeats: Sequence[Array], throttled: Sequence[bool | None] = ()) -> RunTimes:
+    """From each repeat's run times, in seconds. Repeats weigh alike, so two means divide to their slowdown."""
     return RunTimes(
-        mean_ms=_jackknife(repeats, np.mean),
+        mean_ms=_geometric_mean([1000 * runs.mean() for runs in repeats]),
         p50_ms=_jackknife(repeats, lambda runs: nearest_rank(np.sort(runs).tolist(), 50)),
         p99_ms=_jackknife(repeats, lambda runs: nearest_rank(np.sort(runs).tolist(), 99)),
         runs=sum(map(len, repeats)),
+        throttled_repeats=throttled.count(True) if set(throttled) - {None} else None,
     )
 
 
 def slowdown(slowed: Sequence[Array], alone: Sequence[Array]) -> Interval:
     """Compares each repeat with its own time alone, which cancels slow drift such as heating."""
-    ratios = np.log([runs.mean() / base.mean() for runs, base in zip(slowed, alone, strict=True)])
-    return _interval(math.exp(ratios.mean()), ratios.std(ddof=1) / math.sqrt(len(ratios)), len(ratios))
+    return _geometric_mean([runs.mean() / base.mean() for runs, base in zip(slowed, alone, strict=True)])
+
+
+def _geometric_mean(values: Sequence[float]) -> Interval:
+    logs = np.log(values)
+    return _interval(math.exp(logs.mean()), logs.std(ddof=1) / math.sqrt(len(logs)), len(logs))
 
 
 def _jackknife(repeats: Sequence[Array], statistic: Callable[[Array], object]) -> Interval:

@@ -8,15 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
-from engines.core.tensors import Array
 from service.common.progress import ShareProgress
-from service.models.profiles import Peak, Profile, ReplicaProfile, Slowed, Together, UnderLoad
+from service.models.profiles import Interval, Peak, Profile, ReplicaProfile, RunTimes, Slowed, Together, UnderLoad
 from service.telemetry.board import Board
+from service.telemetry.heat import Heat
 from service.tools.profiler import intervals
 from service.tools.profiler.demand import Metered, meter_demand, metered_trials, sustainable_peak
+from service.tools.profiler.energy import PowerReadings, meter_power
 from service.tools.profiler.executors import Executor, Generator, LoadedReplica
 from service.tools.profiler.intervals import rounded
-from service.tools.profiler.trials import Timer, Trial, TrialRunner, mixes
+from service.tools.profiler.trials import TimedTrial, Timer, Trial, TrialRunner, mixes
 
 DEFAULT_RATE = 30.0  # a camera's
 GENERATOR_SHARE = 0.25  # of a trial's time, for the generator alone at each level
@@ -39,17 +40,22 @@ def measure_profile(
     method: Method,
     *,
     counter: Callable[[], float | None] | None = None,
+    read_heat: Callable[[], Heat] = Heat,
     progress: ShareProgress = lambda done, doing: None,
     timer: Timer = time,
 ) -> Profile:
     """`counter` gives the GB/s of all memory traffic, or None."""
     began = timer.monotonic()
-    runner = TrialRunner(executors, generator, timer)
+    runner = TrialRunner(executors, generator, timer, read_heat)
     replicas = [replica for executor in executors for replica in executor.replicas]
 
     def announce(trial: Trial, least_done: float = 0.0) -> None:
         progress(least_done, str(trial))
 
+    power = PowerReadings()
+    if read_heat().module_w is not None:  # first, while the idle module is still cool and its clocks are low
+        hold_s = min(METER_HOLD_S, METER_SHARE * method.seconds / (1 + len(replicas)))
+        power = meter_power(runner, replicas, lambda: read_heat().module_w, hold_s, announce)
     metered = Metered()
     if counter is not None:
         hold_s = min(METER_HOLD_S, METER_SHARE * method.seconds / metered_trials(executors))
@@ -61,26 +67,29 @@ def measure_profile(
     shares = len(trials) + GENERATOR_SHARE * (len(method.levels) + 1)
     trial_s = max(method.seconds - (timer.monotonic() - began), method.seconds / 2) / (method.repeats * shares)
 
-    times: dict[tuple[Trial, LoadedReplica], list[Array]] = defaultdict(list)
+    timed: dict[Trial, list[TimedTrial]] = defaultdict(list)
     generated: dict[float, list[float]] = defaultdict(list)
     peaks = []
     order = random.Random(0)  # shuffled in each repeat, so that no trial always follows the same one
     for repeat in range(method.repeats):
         for done, trial in enumerate(order.sample(trials, len(trials))):
             announce(trial, (repeat + done / shares) / method.repeats)
-            for replica, lengths in runner.time_runs(trial, trial_s).items():
-                times[trial, replica].append(lengths)
+            timed[trial].append(runner.time_runs(trial, trial_s))
         for level in method.levels:
             generated[level].append(runner.generated_gbps(level, GENERATOR_SHARE * trial_s))
         peaks.append(generator.peak_gbps(GENERATOR_SHARE * trial_s))
 
     def slowed(trial: Trial, replica: LoadedReplica) -> Slowed:
-        repeats, alone = times[trial, replica], times[Trial((replica,)), replica]
-        return Slowed(
-            victim=replica.label, timing=intervals.timing(repeats), slowdown=intervals.slowdown(repeats, alone)
-        )
+        return _slowed(replica, timed[trial], timed[Trial((replica,))])
 
-    peak = sustainable_peak(board, metered, statistics.median(peaks))
+    outside_gbps = {
+        level: rounded(statistics.median(generated[level]) * metered.generator_scale) for level in generated
+    }
+    # Chance can put a load above the peak's own trial, and what was sustained is sustainable.
+    peak = sustainable_peak(board, metered, max(map(statistics.median, (peaks, *generated.values()))))
+    temperatures = [
+        degrees for repeats in timed.values() for each in repeats for degrees in each.heat.temperatures_c.values()
+    ]
     profile = Profile(
         created=datetime.now(timezone.utc),
         seconds=round(timer.monotonic() - began, 1),
@@ -88,7 +97,7 @@ def measure_profile(
         board=board,
         generator=generator.description,
         peak=peak,
-        replicas=tuple(_replica(replica, paced[replica], times, metered, peak) for replica in replicas),
+        replicas=tuple(_replica(replica, paced[replica], timed, metered, power, peak) for replica in replicas),
         together=tuple(
             Together(
                 **dict(slowed(trial, replica)),
@@ -100,12 +109,14 @@ def measure_profile(
         loads=tuple(
             UnderLoad(
                 **dict(slowed(Trial((replica,), level), replica)),
-                outside_gbps=rounded(statistics.median(generated[level]) * metered.generator_scale),
+                outside_gbps=outside_gbps[level],
             )
             for replica in replicas
             for level in method.levels
         ),
         controls=tuple(slowed(Trial((replica,), 0.0), replica) for replica in replicas),
+        idle_w=power.idle_w,
+        hottest_c=max(temperatures, default=None),
     )
     progress(1.0, "done")
     return profile.model_copy(update={"notes": tuple(_caveats(profile))})
@@ -118,14 +129,33 @@ def _period_s(replica: LoadedReplica, method: Method) -> float:
     return max(1 / DEFAULT_RATE, 2 * replica.run_s)
 
 
+def _timing(replica: LoadedReplica, repeats: Sequence[TimedTrial]) -> RunTimes:
+    return intervals.timing([each.lengths[replica] for each in repeats], [each.throttled for each in repeats])
+
+
+def _slowed(replica: LoadedReplica, beside: Sequence[TimedTrial], alone: Sequence[TimedTrial]) -> Slowed:
+    def slowdown(pairs: Sequence[tuple[TimedTrial, TimedTrial]]) -> Interval:
+        return intervals.slowdown(*([pair[side].lengths[replica] for pair in pairs] for side in (0, 1)))
+
+    pairs = list(zip(beside, alone, strict=True))
+    cool = [pair for pair in pairs if not any(each.throttled for each in pair)]
+    return Slowed(
+        victim=replica.label,
+        timing=_timing(replica, beside),
+        slowdown=slowdown(pairs),
+        unthrottled=slowdown(cool) if 2 <= len(cool) < len(pairs) else None,
+    )
+
+
 def _replica(
     replica: LoadedReplica,
     paced: Trial,
-    times: Mapping[tuple[Trial, LoadedReplica], list[Array]],
+    timed: Mapping[Trial, list[TimedTrial]],
     metered: Metered,
+    power: PowerReadings,
     peak: Peak,
 ) -> ReplicaProfile:
-    alone = intervals.timing(times[Trial((replica,)), replica])
+    alone = _timing(replica, timed[Trial((replica,))])
     estimate_gbps = min(replica.traffic_bytes / alone.mean_ms.value / 1e6, peak.gbps)
     return ReplicaProfile(
         model=replica.model,
@@ -137,7 +167,7 @@ def _replica(
         deadline_ms=rounded(replica.deadline_ms),
         priority=replica.priority,
         alone=alone,
-        paced=intervals.timing(times[paced, replica]),
+        paced=_timing(replica, timed[paced]),
         rate_per_s=rounded(1 / paced.period_s),
         prepare_ms=rounded(1000 * replica.prepare_s),
         finish_ms=rounded(1000 * replica.finish_s),
@@ -145,6 +175,8 @@ def _replica(
         host_bytes=replica.host_bytes,
         demand_gbps=rounded(metered.demands.get(replica, estimate_gbps)),
         demand_source="counter" if replica in metered.demands else "estimate",
+        power_w=power.power_w.get(replica),
+        energy_mj=power.energy_mj.get(replica),
     )
 
 
@@ -165,6 +197,8 @@ def _caveats(profile: Profile) -> list[str]:
             f"The {' and '.join(governed)} frequency followed the load, so a co-runner can even speed a model up. "
             "`sudo jetson_clocks` locks it."
         )
+    if profile.was_throttled:
+        notes.append("Heat or current lowered a clock in some trials, which slows a model as contention does.")
     if any(entry.slowdown.is_wide for entry in (*profile.together, *profile.loads, *profile.controls)):
         notes.append("Some intervals are wider than 20%. Stop other programs, or raise --seconds.")
     if few := [entry.label for entry in replicas if entry.alone.runs < FEW_RUNS]:

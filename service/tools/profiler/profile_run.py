@@ -1,11 +1,12 @@
 """A profile of the configured models on this machine's devices."""
 
+import os
 from contextlib import ExitStack, closing
 
 from service.common.progress import ShareProgress
 from service.models.placement import Placement
 from service.models.profiles import Profile
-from service.telemetry.board import read_board
+from service.telemetry.board import read_board, read_heat
 from service.telemetry.memory_load import MemoryLoad
 from service.tools.profiler.cpu_generator import CpuGenerator
 from service.tools.profiler.measurement import Method, measure_profile
@@ -29,10 +30,12 @@ def profile_placements(
             executors.append(stack.enter_context(closing(ProcessExecutor(own, board, image, device_timeout_s))))
         generator = stack.enter_context(closing(CpuGenerator()))
         counter = (lambda: load.read().gbps) if board.is_jetson else None
-        profile = measure_profile(executors, generator, board, method, counter=counter, progress=progress)
+        profile = measure_profile(
+            executors, generator, board, method, counter=counter, read_heat=read_heat, progress=progress
+        )
     notes = []
     if any(placed.device.kind == "gpu" for placed in placements) and not board.is_jetson:
         notes.append("This is no Jetson: a GPU here has memory of its own, which the CPU's load does not reach.")
-    if read_board().settings() != board.settings():
+    if read_board().settings() != board.settings() and not profile.was_throttled:
         notes.append("The power mode or the clock settings changed during the measurement. Profile again.")
-    return profile.model_copy(update={"notes": (*profile.notes, *notes)})
+    return profile.model_copy(update={"notes": (*profile.notes, *notes), "cpu_cores": len(os.sched_getaffinity(0))})

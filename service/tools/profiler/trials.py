@@ -11,6 +11,7 @@ import numpy as np
 
 from engines.core.errors import AbreastError
 from engines.core.tensors import Array
+from service.telemetry.heat import Heat
 from service.tools.profiler.executors import Executor, Generator, LoadedReplica, RunSpan
 
 SETTLING_SHARE = 0.15  # of a trial, in which clocks and caches adapt and nothing is counted
@@ -49,6 +50,12 @@ class TrialResult:
     generated_gbps: float = 0.0
 
 
+class TimedTrial(NamedTuple):
+    lengths: dict[LoadedReplica, Array]  # of each run that began and ended while all else in the trial was running
+    throttled: bool | None
+    heat: Heat  # at its end
+
+
 def mixes(executors: Sequence[Executor]) -> list[Trial]:
     """Each pair of models on two devices, and a model on every device at once."""
     lanes = [executor.replicas for executor in executors]
@@ -58,20 +65,28 @@ def mixes(executors: Sequence[Executor]) -> list[Trial]:
 
 
 class TrialRunner:
-    def __init__(self, executors: Sequence[Executor], generator: Generator, timer: Timer = time) -> None:
+    def __init__(
+        self,
+        executors: Sequence[Executor],
+        generator: Generator,
+        timer: Timer = time,
+        read_heat: Callable[[], Heat] = Heat,
+    ) -> None:
+        self._read_heat = read_heat
         self._executors = {replica: executor for executor in executors for replica in executor.replicas}
         self._generator = generator
         self._timer = timer
 
-    def time_runs(self, trial: Trial, seconds: float) -> dict[LoadedReplica, Array]:
-        """The length of each run that began and ended while everything else in the trial was running."""
+    def time_runs(self, trial: Trial, seconds: float) -> TimedTrial:
         seconds = max(seconds, trial.shortest_s)
         for _ in range(_ATTEMPTS):
             with self._running(trial) as result:
                 self._timer.sleep(SETTLING_SHARE * seconds)
+                before = self._read_heat()
                 opened = self._timer.monotonic()
                 self._timer.sleep((1 - SETTLING_SHARE) * seconds)
                 closed = self._timer.monotonic()
+                heat = self._read_heat()
             lengths = {
                 replica: np.array(
                     [run.ended - run.started for run in runs if opened <= run.started < run.ended <= closed]
@@ -79,7 +94,7 @@ class TrialRunner:
                 for replica, runs in result.runs.items()
             }
             if all(map(len, lengths.values())):
-                return lengths
+                return TimedTrial(lengths, heat.throttled_since(before), heat)
             seconds *= 3
         raise AbreastError(
             f"No run of {trial} finished in {seconds / 3:.3g} s. Stop other users of the device, and try again."

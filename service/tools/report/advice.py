@@ -2,14 +2,14 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 
 from service.admission.interface import Policy
+from service.models.origin import Origin
 from service.models.profiles import Part
 from service.telemetry.board import Board
 from service.tools.report.words import listed
-
-PROFILE_COMMAND = "abreast profile abreast.toml"
 
 
 class Advice(Part):
@@ -20,13 +20,46 @@ class Advice(Part):
 
 
 def model_tables(tables: Mapping[str, Mapping[str, object]]) -> str:
-    """JSON's strings, numbers and lists are also TOML's, for the printable names that a configuration allows."""
     blocks = []
     for name, keys in tables.items():
-        quoted = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)
-        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
-        blocks.append("\n".join([f"[models.{quoted}]", *lines]))
+        quoted = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
+        blocks.append("\n".join([f"[models.{quoted}]", *(f"{key} = {_toml(value)}" for key, value in keys.items())]))
     return "\n\n".join(blocks)
+
+
+def _toml(value: object) -> str:
+    """JSON's strings, numbers and lists are also TOML's, for the printable names that a configuration allows."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def profile_again(title: str, text: str, origin: Origin | None, *options: str) -> Advice:
+    """Where it is not known how the models were named, no command is made up."""
+    if origin is not None:
+        return Advice(title=title, text=text, command=shlex.join(["abreast", "profile", *origin.arguments, *options]))
+    how = f"Run {' '.join(['abreast profile', *options])} with the server's configuration file or --model options."
+    return Advice(title=title, text=f"{text} {how}")
+
+
+def write_configuration(origin: Origin | None) -> Iterator[Advice]:
+    """For models that have no table to set keys in."""
+    if origin is not None and origin.tables:
+        file = origin.config or "abreast.toml"
+        start = shlex.join(["abreast", "serve", file])
+        yield Advice(
+            title="Put the models into a configuration file",
+            text=f"The keys above need one. {'Add this to' if origin.config else 'Save this as'} {file}, set them "
+            f"there, and start the server with {start} and no --model.",
+            toml=model_tables(origin.tables),
+        )
+
+
+def cool_the_board(evidence: str) -> Advice:
+    return Advice(
+        title="Cool the board, or give it a lower power mode",
+        text=f"{evidence} No admission policy wins that time back. Check the fan, the heat sink and the power supply.",
+    )
 
 
 def use_policy(policy: Policy, evidence: str) -> Advice:

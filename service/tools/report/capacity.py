@@ -10,6 +10,7 @@ from service.common.progress import ShareProgress
 from service.models.profiles import Part
 from service.tools.report.figures import Figures, ReplicaFigures
 from service.tools.report.words import number, round_down, setting
+from service.tools.simulator.capacity import USABLE_CORE_SHARE, cores_needed
 from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import AS_THE_SERVER, Arrivals, World
 
@@ -78,6 +79,7 @@ def find_capacity(figures: Figures, progress: ShareProgress = lambda done, doing
 class _Search:
     def __init__(self, figures: Figures) -> None:
         self._estimates = figures.profile.estimates()
+        self._cores = USABLE_CORE_SHARE * (figures.profile.cpu_cores or math.inf)
         self.models: dict[str, list[ReplicaFigures]] = {}
         for entry in sorted(figures.replicas, key=lambda entry: (entry.priority, entry.deadline_ms)):
             self.models.setdefault(entry.model, []).append(entry)
@@ -139,6 +141,8 @@ class _Search:
         arrivals = {name: Arrivals("periodic", rate) for name, rate in rates.items()}
         settings = replace(AS_THE_SERVER, policy=policy)
         world = World(self._scheduled, self._estimates, self._estimates, arrivals, self._seconds(rates), settings)
+        if cores_needed(world) > self._cores:
+            return False
         outcome = simulate(replace(world, noise=self.noise, meter=False))
         return all(model.on_time_share >= ON_TIME for model in outcome.models.values())
 

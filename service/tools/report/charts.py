@@ -11,24 +11,30 @@ from service.models.profiles import Interval
 from service.tools.report.capacity import Capacity
 from service.tools.report.figures import Figures, ReplicaFigures
 from service.tools.report.svg import COLOURS, drawing
-from service.tools.report.words import factor, number, setting
+from service.tools.report.words import bandwidth, factor, listed, number, setting
 
 SERIES = ("cool", "green", "plum", "hot")
 BAR = 0.56
 ROW_INCHES = 0.36
+LABELLED_ROW_INCHES = 0.5
 
 
-def timings_chart(key: str, entry: ReplicaFigures) -> Markup:
-    rows = [("alone", entry.alone, "calm"), (f"at {setting(entry.rate_per_s)}/s", entry.paced, "calm")]
-    if entry.worst:
-        rows.append(("together", entry.worst.timing, "hot" if entry.harmed else "cool"))
-    with drawing(0.64 + ROW_INCHES * len(rows), left_inches=0.95) as chart:
-        for row, (_, timing, colour) in enumerate(rows):
-            chart.axes.barh(row, timing.p50_ms.value, BAR, color=COLOURS[colour])
-            _whisker(chart.axes, timing.p99_ms, row)
+def timings_chart(key: str, figures: Figures, entry: ReplicaFigures) -> Markup:
+    """Each bar has its words above it, since a co-runner's name is too long for a margin."""
+    with drawing(0.64 + LABELLED_ROW_INCHES * (3 if entry.worst else 2), left_inches=0.1) as chart:
+        rows = [("alone", entry.alone, "calm"), (f"alone at {setting(entry.rate_per_s)} a second", entry.paced, "calm")]
+        if entry.worst:
+            others = chart.name(listed(figures.names(entry.worst.beside)), longest=40)
+            rows.append((f"beside {others}", entry.worst.timing, "hot" if entry.harmed else "cool"))
         # One wild interval must not flatten the bars; the table has its ends.
-        longest = max(min(timing.p99_ms.high, 1.5 * timing.p99_ms.value) for _, timing, _ in rows)
-        _label_rows(chart.axes, [label for label, _, _ in rows], 1.05 * longest, "run time, ms")
+        ends = [max(timing.mean_ms.value, min(timing.p99_ms.high, 1.5 * timing.p99_ms.value)) for _, timing, _ in rows]
+        longest = 1.05 * max(ends)
+        for row, (label, timing, colour) in enumerate(rows):
+            chart.axes.barh(row + 0.2, timing.mean_ms.value, 0.4, color=COLOURS[colour])
+            _whisker(chart.axes, timing.p99_ms, row + 0.2, longest)
+            words = f"{label}: {number(timing.mean_ms.value)} ms"
+            chart.axes.annotate(words, (0, row), (3, 3), textcoords="offset points", color=COLOURS["ink"])
+        _label_rows(chart.axes, [""] * len(rows), longest, "run time, ms")
         return chart.inline(key, f"Run times of {entry.name}, alone and together")
 
 
@@ -61,7 +67,7 @@ def curve_chart(key: str, entry: ReplicaFigures) -> Markup:
 
 def demand_chart(key: str, figures: Figures) -> Markup:
     demands = [figures[label].demand_gbps for label in figures.drawing]
-    return bandwidth_chart(key, demands, figures.profile.peak.gbps, figures.profile.board.peak_gbps)
+    return bandwidth_chart(key, demands, figures.peak_gbps, figures.profile.board.peak_gbps)
 
 
 def bandwidth_chart(key: str, demands: Sequence[float], peak_gbps: float, theoretical_gbps: float | None) -> Markup:
@@ -71,7 +77,7 @@ def bandwidth_chart(key: str, demands: Sequence[float], peak_gbps: float, theore
             chart.axes.barh(0, gbps, BAR, left=sum(demands[:index]), color=COLOURS[SERIES[index % len(SERIES)]])
         chart.axes.barh(range(1, 1 + len(peaks)), list(peaks.values()), BAR, color=COLOURS["calm"])
         ends = [sum(demands), *peaks.values()]
-        _label_ends(chart.axes, ends, [number(end) for end in ends])
+        _label_ends(chart.axes, ends, [bandwidth(end) for end in ends])
         _label_rows(chart.axes, ["demand", *peaks], 1.2 * max(ends) or 1.0, "GB/s")
         return chart.inline(key, "Demand for memory bandwidth against the peak")
 
@@ -88,8 +94,10 @@ def capacity_chart(key: str, capacity: Capacity) -> Markup:
         return chart.inline(key, "The rate that can be held under each policy")
 
 
-def _whisker(axes: Axes, interval: Interval, row: int) -> None:
-    axes.plot([interval.low, interval.high], [row, row], color=COLOURS["ink"], linewidth=1.2)
+def _whisker(axes: Axes, interval: Interval, row: float, longest: float) -> None:
+    axes.plot([interval.low, min(interval.high, longest)], [row, row], color=COLOURS["ink"], linewidth=1.2)
+    if interval.high > longest:
+        axes.plot(longest, row, ">", color=COLOURS["ink"], markersize=6, clip_on=False, gid="cut")
     axes.plot(interval.value, row, "D", color=COLOURS["ink"], markersize=4.5)
 
 

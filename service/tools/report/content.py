@@ -7,13 +7,14 @@ from typing import Literal
 from service.common.progress import ShareProgress
 from service.models.profiles import Part, Profile
 from service.telemetry.board import Board
-from service.tools.report.advice import Advice
+from service.tools.report.advice import Advice, write_configuration
 from service.tools.report.capacity import Capacity, find_capacity
 from service.tools.report.figures import Figures, work_out
-from service.tools.report.findings import Conclusion, headline, profile_findings, server_findings
+from service.tools.report.findings import Conclusion, profile_findings, profile_headline
 from service.tools.report.profile_advice import profile_advice
 from service.tools.report.server import Server
-from service.tools.report.server_advice import server_advice
+from service.tools.report.server_advice import fault_advice, server_advice
+from service.tools.report.server_findings import fault_headline, server_findings, server_headline
 from service.tools.report.words import listed
 
 
@@ -42,14 +43,13 @@ def compose(
         raise ValueError("a report needs a profile or a server")
     figures = work_out(profile) if profile else None
     capacity = find_capacity(figures, progress) if figures else None
+    measured = [*profile_findings(figures, capacity)] if figures else []
+    live = [*server_findings(server)] if server else []
     return Report(
         created=datetime.now(timezone.utc),
         board=board,
         headline=headline(figures, server),
-        findings=(
-            *(profile_findings(figures, capacity) if figures else ()),
-            *(server_findings(server) if server else ()),
-        ),
+        findings=(*live, *measured) if server and fault_headline(server) else (*measured, *live),
         cautions=tuple(_cautions(board, profile, server)),
         advice=_advise(figures, capacity, server),
         figures=figures,
@@ -58,10 +58,24 @@ def compose(
     )
 
 
+def headline(figures: Figures | None, server: Server | None) -> str:
+    if server and (fault := fault_headline(server)):
+        return fault
+    if figures is not None:
+        return profile_headline(figures)
+    assert server is not None
+    return server_headline(server)
+
+
 def _advise(figures: Figures | None, capacity: Capacity | None, server: Server | None) -> tuple[Advice, ...]:
-    advice = [*profile_advice(figures, server.contention.policy if server else None)] if figures else []
+    advice = [*fault_advice(server)] if server else []
+    advice += [*profile_advice(figures, server.contention.policy if server else None)] if figures else []
     if server is not None:
         advice += server_advice(server, capacity if figures and not server.differences(figures.profile) else None)
+    if any(each.toml for each in advice):
+        advice += write_configuration(
+            server.contention.origin if server else figures.profile.origin if figures else None
+        )
     by_title: dict[str, Advice] = {}
     for each in advice:
         by_title.setdefault(each.title, each)

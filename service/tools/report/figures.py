@@ -1,27 +1,19 @@
 """What follows from a profile: the worst co-runners, the curves, and the part that DRAM plays."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from service.admission.priors import SlowdownPriors
 from service.models.profiles import Interval, Part, Profile, ReplicaProfile, Slowed, Together, UnderLoad
 from service.tools.profiler.intervals import rounded
+from service.tools.report.evidence import dram_share, verdict, was_throttled
 
 Basis = Literal["measured", "estimated", "simulated"]
+AnySlowed = TypeVar("AnySlowed", bound=Slowed)
 
-# An interval can be narrower than the drift between two profiles, so a smaller change is never trusted.
-LEAST_CHANGE = 1.01
 WORTH_ACTING = 1.05  # a slowdown, or a gain in rate
 CURVE_POINTS = 41
-
-
-def is_slower(slowdown: Interval) -> bool:
-    return slowdown.low > 1 and slowdown.value >= LEAST_CHANGE
-
-
-def is_faster(slowdown: Interval) -> bool:
-    return slowdown.high < 1 and slowdown.value <= 1 / LEAST_CHANGE
 
 
 def display_name(label: str, labels: list[str]) -> str:
@@ -46,12 +38,21 @@ class ReplicaFigures(ReplicaProfile):
     loads: tuple[UnderLoad, ...]  # ascending
     control: Slowed | None
     curve: tuple[tuple[float, float], ...]  # outside GB/s and slowdown, fitted, with the control's part
-    load_dram_share: float | None  # of the slowdown at the heaviest load; None if there is none, or no control
+    load_dram_share: float | None  # of the slowdown at the heaviest load; None if there is none, or no telling
     cause: Cause | None
+    cause_unknown: Literal["noise", "throttling"] | None = None  # why a slowdown with loads and a control has no cause
 
     @property
     def harmed(self) -> Together | None:
-        return self.worst if self.worst and is_slower(self.worst.slowdown) else None
+        return self.worst if self.worst and verdict(self.worst) == "slower" else None
+
+    @property
+    def unclear(self) -> list[Together]:
+        return [mix for mix in self.together if verdict(mix) == "unclear"]
+
+    @property
+    def runs_per_s(self) -> float:
+        return 1000 / self.alone.mean_ms.value
 
     @property
     def demand_basis(self) -> Basis:
@@ -73,12 +74,15 @@ class MixThroughput(Part):
 
     labels: tuple[str, ...]
     work: float  # the sum of their speeds; taking turns gives 1
+    runs_per_s: float  # of all of them
 
 
 class Figures(Part):
     profile: Profile
     replicas: tuple[ReplicaFigures, ...]
-    fullest_mix: MixThroughput | None
+    mixes: tuple[MixThroughput, ...]
+    fullest_mix: MixThroughput | None  # the largest set that ran together; of several, the one that did least
+    peak_gbps: float  # the profile's, or a load that was above it
     drawing: tuple[str, ...]  # the hungriest replica of each device that draws on the shared memory
     demand_gbps: float  # of those, summed
 
@@ -92,8 +96,13 @@ class Figures(Part):
         """The other models on its device."""
         return [other for other in self.replicas if other.device == entry.device and other is not entry]
 
-    def slowdown(self, victim: str, beside: tuple[str, ...]) -> Interval | None:
-        return next((mix.slowdown for mix in self[victim].together if set(mix.beside) == set(beside)), None)
+    def mix(self, victim: str, beside: tuple[str, ...]) -> Together | None:
+        return next((mix for mix in self[victim].together if set(mix.beside) == set(beside)), None)
+
+    def busy_latency_ms(self, entry: ReplicaFigures) -> float:
+        """With a wait for one run of another model on the same device, which nothing can interrupt."""
+        waits = [mate.together_latency_ms - mate.prepare_ms - mate.finish_ms for mate in self.mates(entry)]
+        return entry.together_latency_ms + max(waits, default=0.0)
 
     @property
     def victims(self) -> list[tuple[ReplicaFigures, Together]]:
@@ -115,10 +124,14 @@ def work_out(profile: Profile) -> Figures:
     by_demand = sorted(profile.replicas, key=lambda entry: entry.demand_gbps)
     hungriest = {entry.device: entry for entry in by_demand if not _has_own_memory(profile, entry)}
     drawing = [entry for entry in profile.replicas if hungriest.get(entry.device) is entry]
+    replicas = tuple(_replica_figures(profile, entry, priors) for entry in profile.replicas)
+    mixes = _mixes(replicas)
     return Figures(
         profile=profile,
-        replicas=tuple(_replica_figures(profile, entry, priors) for entry in profile.replicas),
-        fullest_mix=_fullest_mix(profile),
+        replicas=replicas,
+        mixes=mixes,
+        fullest_mix=min(mixes, key=lambda mix: (-len(mix.labels), mix.work), default=None),
+        peak_gbps=max([profile.peak.gbps, *(load.outside_gbps for load in profile.loads)]),
         drawing=tuple(entry.label for entry in drawing),
         demand_gbps=rounded(sum(entry.demand_gbps for entry in drawing)),
     )
@@ -130,18 +143,28 @@ def _has_own_memory(profile: Profile, entry: ReplicaProfile) -> bool:
 
 
 def _replica_figures(profile: Profile, entry: ReplicaProfile, priors: SlowdownPriors) -> ReplicaFigures:
-    together = tuple(mix for mix in profile.together if mix.victim == entry.label and mix.beside)
-    worst = max(together, key=lambda mix: (is_slower(mix.slowdown), mix.slowdown.value), default=None)
-    loads = sorted((load for load in profile.loads if load.victim == entry.label), key=lambda load: load.outside_gbps)
-    control = next((control for control in profile.controls if control.victim == entry.label), None)
+    def own(measured: tuple[AnySlowed, ...]) -> list[AnySlowed]:
+        return [_paired(slowed, entry) for slowed in measured if slowed.victim == entry.label]
+
+    together = tuple(mix for mix in own(profile.together) if mix.beside)
+    worst = max(together, key=lambda mix: (verdict(mix) == "slower", mix.slowdown.value), default=None)
+    loads = sorted(own(profile.loads), key=lambda load: load.outside_gbps)
+    control = next(iter(own(profile.controls)), None)
     base = max(1.0, control.slowdown.value) if control else 1.0
     fitted = priors.curve(entry.replica)
     steps = np.linspace(0, loads[-1].outside_gbps, CURVE_POINTS).tolist() if loads and loads[-1].outside_gbps else []
     load_dram_share = cause = None
-    if loads and control and is_slower(loads[-1].slowdown):
-        load_dram_share = _share(_dram_part(profile, loads[-1], control), loads[-1].slowdown.value)
-    if loads and control and worst and is_slower(worst.slowdown):
-        cause = _cause(profile, entry, worst, loads, control)
+    cause_unknown: Literal["noise", "throttling"] | None = None
+    if loads and control:
+        throttled = was_throttled(entry.alone, control.timing, *(load.timing for load in loads))
+        if verdict(loads[-1]) == "slower" and not throttled:
+            load_dram_share = dram_share(loads[-1].slowdown, loads[-1].outside_gbps, loads, control.slowdown)
+        others = [other for other in profile.replicas if worst and other.label in worst.beside]
+        if worst and verdict(worst) == "slower" and not any(_has_own_memory(profile, x) for x in (entry, *others)):
+            if throttled or was_throttled(worst.timing):
+                cause_unknown = "throttling"
+            elif not (cause := _cause(worst, sum(other.demand_gbps for other in others), loads, control)):
+                cause_unknown = "noise"
     return ReplicaFigures(
         **dict(entry),
         name=display_name(entry.label, [other.label for other in profile.replicas]),
@@ -153,47 +176,39 @@ def _replica_figures(profile: Profile, entry: ReplicaProfile, priors: SlowdownPr
         curve=tuple((rounded(gbps), rounded(base * fitted.slowdown(entry.demand_gbps, gbps))) for gbps in steps),
         load_dram_share=load_dram_share,
         cause=cause,
+        cause_unknown=cause_unknown,
     )
 
 
-def _cause(
-    profile: Profile, entry: ReplicaProfile, mix: Together, loads: list[UnderLoad], control: Slowed
-) -> Cause | None:
-    others = [other for other in profile.replicas if other.label in mix.beside]
-    if any(_has_own_memory(profile, each) for each in (entry, *others)):
+def _paired(slowed: AnySlowed, entry: ReplicaProfile) -> AnySlowed:
+    """With the mean that its slowdown stands for. Release 0.1.0 pooled all runs, which favours the quick repeats."""
+    mean = slowed.timing.mean_ms
+    factor = entry.alone.mean_ms.value * slowed.slowdown.value / mean.value
+    paired = Interval(**{end: rounded(factor * milliseconds) for end, milliseconds in mean})
+    return slowed.model_copy(update={"timing": slowed.timing.model_copy(update={"mean_ms": paired})})
+
+
+def _cause(mix: Together, others_gbps: float, loads: list[UnderLoad], control: Slowed) -> Cause | None:
+    share = dram_share(mix.slowdown, others_gbps, loads, control.slowdown)
+    if share is None:
         return None
-    others_gbps = sum(other.demand_gbps for other in others)
-    by_dram = np.interp(
-        others_gbps,
-        [0.0, *(load.outside_gbps for load in loads)],
-        [1.0, *(_dram_part(profile, load, control) for load in loads)],
+    at_least = share < 1 and others_gbps > loads[-1].outside_gbps
+    return Cause(others_gbps=rounded(others_gbps), dram_share=share, at_least=at_least)
+
+
+def _mixes(replicas: tuple[ReplicaFigures, ...]) -> tuple[MixThroughput, ...]:
+    """Those in which every slowdown is known well enough to add them up."""
+    members: dict[tuple[str, ...], list[Together]] = {}
+    for mix in (mix for entry in replicas for mix in entry.together):
+        if verdict(mix) != "unclear" and not mix.slowdown.is_wide:
+            labels = tuple(entry.label for entry in replicas if entry.label in (mix.victim, *mix.beside))
+            members.setdefault(labels, []).append(mix)
+    return tuple(
+        MixThroughput(
+            labels=labels,
+            work=rounded(sum(1 / mix.slowdown.value for mix in mixes)),
+            runs_per_s=rounded(sum(1000 / mix.timing.mean_ms.value for mix in mixes)),
+        )
+        for labels, mixes in members.items()
+        if len(mixes) == len(labels) > 1
     )
-    share = _share(float(by_dram), mix.slowdown.value)
-    return Cause(
-        others_gbps=rounded(others_gbps), dram_share=share, at_least=share < 1 and others_gbps > loads[-1].outside_gbps
-    )
-
-
-def _dram_part(profile: Profile, load: UnderLoad, control: Slowed) -> float:
-    """DRAM is blamed only where the load slows the model beyond noise, and more than the control's interval allows."""
-    beyond_control = is_slower(load.slowdown) and load.slowdown.value > control.slowdown.high
-    return profile.dram_slowdown(load) if beyond_control else 1.0
-
-
-def _share(part: float, whole: float) -> float:
-    """Slowdowns multiply, so their logarithms add up."""
-    return round(min(1.0, float(np.log(part) / np.log(whole))), 2)
-
-
-def _fullest_mix(profile: Profile) -> MixThroughput | None:
-    """The largest set that ran together; of several, the one that did least."""
-    speeds: dict[tuple[str, ...], dict[str, float]] = {}
-    for mix in profile.together:
-        labels = tuple(entry.label for entry in profile.replicas if entry.label in (mix.victim, *mix.beside))
-        speeds.setdefault(labels, {})[mix.victim] = 1 / mix.slowdown.value
-    whole = [
-        MixThroughput(labels=labels, work=rounded(sum(each.values())))
-        for labels, each in speeds.items()
-        if len(each) == len(labels) > 1
-    ]
-    return min(whole, key=lambda mix: (-len(mix.labels), mix.work), default=None)

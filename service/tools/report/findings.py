@@ -1,16 +1,16 @@
-"""The opening of the report: what was found, in sentences."""
+"""What a profile shows, in sentences. Each number in them is also in one of the page's tables."""
 
 from collections.abc import Iterator
 
 from service.models.profiles import Part, Together
 from service.tools.report.capacity import ON_TIME, Capacity
-from service.tools.report.figures import WORTH_ACTING, Basis, Figures, ReplicaFigures, is_faster, is_slower
-from service.tools.report.server import LIVE_NOISE, Server
-from service.tools.report.words import duration, factor, listed, longer, number, percent, setting
+from service.tools.report.evidence import LEAST_RUNS, judge, verdict, was_throttled
+from service.tools.report.figures import WORTH_ACTING, Basis, Figures, ReplicaFigures
+from service.tools.report.words import bandwidth, factor, listed, longer, number, percent, setting
 
 NO_CONTENTION = "No contention beyond noise"
+TOO_NOISY = "Too noisy to tell"
 MOST_VICTIMS = 3  # the tables have the rest
-UNCERTAIN = 1.1  # an interval that reaches this far could hide contention that matters
 
 
 class Conclusion(Part):
@@ -18,57 +18,56 @@ class Conclusion(Part):
     basis: Basis
 
 
-def headline(figures: Figures | None, server: Server | None) -> str:
-    if figures is not None:
-        return _profile_headline(figures)
-    assert server is not None
-    if not server.observed:
-        return "No two models have run together on this server yet"
-    entry, mix, slowdown = server.observed[0]
-    if slowdown < LIVE_NOISE:
-        return NO_CONTENTION
-    return f"{server.name(entry)} takes {longer(slowdown)} beside {listed(server.beside(mix))}"
-
-
-def _profile_headline(figures: Figures) -> str:
+def profile_headline(figures: Figures) -> str:
     if figures.victims:
         entry, mix = figures.victims[0]
-        return f"{entry.name} takes {longer(mix.slowdown.value)} beside {listed(figures.names(mix.beside))}"
+        throttled = ", with a throttled clock" * was_throttled(entry.alone, mix.timing)
+        return f"{entry.name} takes {longer(mix.slowdown.value)} beside {listed(figures.names(mix.beside))}{throttled}"
     if any(entry.together for entry in figures.replicas):
-        return NO_CONTENTION
+        return TOO_NOISY if any(entry.unclear for entry in figures.replicas) else NO_CONTENTION
     loaded = [entry for entry in figures.replicas if entry.loads]
-    if slowed := [entry for entry in loaded if is_slower(entry.loads[-1].slowdown)]:
+    if slowed := [entry for entry in loaded if verdict(entry.loads[-1]) == "slower"]:
         entry = max(slowed, key=lambda entry: entry.loads[-1].slowdown.value)
         load = entry.loads[-1]
-        return f"{entry.name} takes {longer(load.slowdown.value)} beside a load of {number(load.outside_gbps)} GB/s"
+        return f"{entry.name} takes {longer(load.slowdown.value)} beside a load of {bandwidth(load.outside_gbps)} GB/s"
+    if any(verdict(entry.loads[-1]) == "unclear" for entry in loaded):
+        return TOO_NOISY
     return NO_CONTENTION if loaded else f"{listed(entry.name for entry in figures.replicas)}: measured alone only"
 
 
 def profile_findings(figures: Figures, capacity: Capacity | None) -> Iterator[Conclusion]:
     if figures.victims:
         yield Conclusion(text=" ".join(_slowdowns(figures)), basis="measured")
+        yield from _throttling(figures)
         yield from _cause(figures, *figures.victims[0])
     elif any(entry.together for entry in figures.replicas):
         yield Conclusion(text=" ".join(_no_slowdown(figures)), basis="measured")
     else:
         yield Conclusion(text=" ".join(_alone(figures)), basis="measured")
-    if not figures.victims and (text := " ".join(_under_load(figures))):
-        yield Conclusion(text=text, basis="measured")
+    if not figures.victims:
+        yield from _under_load(figures)
     if text := " ".join(_deadlines(figures)):
         yield Conclusion(text=text, basis="estimated")
     if capacity is not None and capacity.rows:
         yield Conclusion(text=_rates(capacity), basis="simulated")
+    if text := " ".join(_energy(figures)):
+        yield Conclusion(text=text, basis="measured")
 
 
 def _slowdowns(figures: Figures) -> Iterator[str]:
     for entry, mix in figures.victims[:MOST_VICTIMS]:
+        slowdown = mix.slowdown
+        doubt = f", but anywhere from {factor(slowdown.low)} to {factor(slowdown.high)}" * slowdown.is_wide
         yield (
-            f"{entry.name} runs in {number(entry.alone.mean_ms.value)} ms alone and "
+            f"{entry.name} runs in a mean of {number(entry.alone.mean_ms.value)} ms alone and "
             f"{number(mix.timing.mean_ms.value)} ms beside {listed(figures.names(mix.beside))} "
-            f"({factor(mix.slowdown.value)})."
+            f"({factor(slowdown.value)}{doubt})."
         )
-    if spared := [entry.name for entry in figures.replicas if entry.together and not entry.harmed]:
+    unharmed = [entry for entry in figures.replicas if entry.together and not entry.harmed]
+    if spared := [entry.name for entry in unharmed if not entry.unclear]:
         yield f"{listed(spared)} {'is' if len(spared) == 1 else 'are'} not slowed beyond noise."
+    if unclear := [entry.name for entry in unharmed if entry.unclear]:
+        yield f"For {listed(unclear)} it is too noisy to tell."
     if (fullest := figures.fullest_mix) and fullest.work >= WORTH_ACTING:
         yield f"Running at once still does {fullest.work:.2f} times the work of taking turns."
     elif fullest:
@@ -76,36 +75,66 @@ def _slowdowns(figures: Figures) -> Iterator[str]:
 
 
 def _no_slowdown(figures: Figures) -> Iterator[str]:
-    yield f"{listed(entry.name for entry in figures.replicas if entry.together)} do not slow each other beyond noise."
-    highest = max(mix.slowdown.high for entry in figures.replicas for mix in entry.together)
-    if highest >= UNCERTAIN:
-        yield f"The noise is large, though: it could hide a slowdown of up to {factor(highest)}."
-    elif highest > 1:
-        yield f"The intervals rule out more than {percent(highest - 1)}."
-    if faster := [entry.name for entry in figures.replicas if any(is_faster(mix.slowdown) for mix in entry.together)]:
+    names = listed(entry.name for entry in figures.replicas if entry.together)
+    mixes = [mix for entry in figures.replicas for mix in entry.together]
+    highest = factor(max(mix.slowdown.high for mix in mixes))
+    if any(mix.timing.runs < LEAST_RUNS for mix in mixes):
+        yield f"{names} had too few runs together to tell whether they slow each other."
+    elif any(entry.unclear for entry in figures.replicas):
+        yield f"It is too noisy to tell whether {names} slow each other: the noise could hide up to {highest}."
+    else:
+        yield f"{names} do not slow each other beyond noise. The intervals rule out more than {highest}."
+    if faster := [entry.name for entry in figures.replicas if "faster" in map(verdict, entry.together)]:
         yield f"Beside another model, {listed(faster)} even ran faster, as happens when load raises the clocks."
 
 
 def _alone(figures: Figures) -> Iterator[str]:
     for entry in figures.replicas[:MOST_VICTIMS]:
-        yield f"{entry.name} runs in {number(entry.alone.mean_ms.value)} ms alone."
+        yield f"{entry.name} runs in a mean of {number(entry.alone.mean_ms.value)} ms alone."
     if len(figures.replicas) > 1 and len({entry.device for entry in figures.replicas}) == 1:
         yield "They share one device, so they wait for each other and never run at once."
     else:
         yield "No other model ran at the same time."
 
 
-def _under_load(figures: Figures) -> Iterator[str]:
-    loaded = [entry for entry in figures.replicas if entry.loads]
-    slowed = [entry for entry in loaded if is_slower(entry.loads[-1].slowdown)]
-    for entry in slowed[:MOST_VICTIMS]:
+def _under_load(figures: Figures) -> Iterator[Conclusion]:
+    sentences, shares = [], []
+    for entry in [entry for entry in figures.replicas if entry.loads][:MOST_VICTIMS]:
         load, share = entry.loads[-1], entry.load_dram_share
-        cause = "" if share is None else f", and the control puts {percent(share)} of that down to DRAM"
-        takes = longer(load.slowdown.value)
-        yield f"Beside a load of {number(load.outside_gbps)} GB/s, {entry.name} takes {takes}{cause}."
-    if loaded and not slowed:
-        heaviest = min(entry.loads[-1].outside_gbps for entry in loaded)
-        yield f"A load of {number(heaviest)} GB/s does not slow {listed(entry.name for entry in loaded)} beyond noise."
+        effect = {"slower": f"takes {longer(load.slowdown.value)}", "unclear": "is too noisy to judge"}
+        words = effect.get(verdict(load), "is not slowed beyond noise")
+        throttled = ", with a throttled clock" * was_throttled(entry.alone, load.timing)
+        sentences.append(f"Beside a load of {bandwidth(load.outside_gbps)} GB/s, {entry.name} {words}{throttled}.")
+        if share is not None:
+            shares.append(f"For {entry.name}, the control puts {percent(share)} of that down to DRAM.")
+    if sentences:
+        yield Conclusion(text=" ".join(sentences), basis="measured")
+    if shares:
+        yield Conclusion(text=" ".join(shares), basis="estimated")
+
+
+def _throttling(figures: Figures) -> Iterator[Conclusion]:
+    for entry, mix in figures.victims[:MOST_VICTIMS]:
+        if not was_throttled(entry.alone, mix.timing):
+            continue
+        text = f"Heat or current lowered a clock while {entry.name} was measured. "
+        if mix.unthrottled is None:
+            text += "Too few repeats were free of that to tell it from contention."
+        else:
+            meaning = {"slower": "which is contention", "unclear": "which is too noisy to tell from none"}
+            words = meaning.get(judge(mix.unthrottled), "so it is throttling and not contention")
+            text += f"In the other repeats the slowdown is {factor(mix.unthrottled.value)}, {words}."
+        yield Conclusion(text=text, basis="measured")
+
+
+def _energy(figures: Figures) -> Iterator[str]:
+    runs = [
+        f"{number(entry.energy_mj)} mJ for {entry.model} on {entry.device}"
+        for entry in figures.replicas
+        if entry.energy_mj
+    ]
+    if runs:
+        yield f"Above the idle module's power, a run takes {listed(runs)}."
 
 
 def _cause(figures: Figures, entry: ReplicaFigures, mix: Together) -> Iterator[Conclusion]:
@@ -114,18 +143,20 @@ def _cause(figures: Figures, entry: ReplicaFigures, mix: Together) -> Iterator[C
         if apart := [figures[label].name for label in (entry.label, *mix.beside) if figures[label].own_memory]:
             text = f"The device of {listed(apart)} has memory of its own, so the cause is unlikely to be shared DRAM."
             yield Conclusion(text=text, basis="estimated")
+        elif entry.cause_unknown == "noise":
+            yield Conclusion(text=f"It is too noisy to tell how much DRAM slows {entry.name}.", basis="estimated")
         return
-    share, demand = percent(cause.dram_share), f"{number(cause.others_gbps)} GB/s"
+    share, demand = percent(cause.dram_share), f"{bandwidth(cause.others_gbps)} GB/s"
     slowdown = f"the slowdown of {entry.name}"
     if cause.at_least:
-        heaviest = f"{number(entry.loads[-1].outside_gbps)} GB/s"
+        heaviest = f"{bandwidth(entry.loads[-1].outside_gbps)} GB/s"
         explained = f"at least {share}" if cause.dram_share else "an unknown part"
         text = (
             f"DRAM explains {explained} of {slowdown}: "
             f"the demand of {others}, {demand}, is above the heaviest load that was tried, {heaviest}."
         )
     elif cause.dram_share >= 0.5:
-        part = "all" if cause.dram_share >= 0.95 else f"about {share}"
+        part = "all" if cause.dram_share == 1 else f"about {share}"
         text = f"DRAM is the main cause: the demand of {others}, {demand}, explains {part} of {slowdown}."
     else:
         part = f"only about {share}" if cause.dram_share else "none"
@@ -163,30 +194,3 @@ def _rates(capacity: Capacity) -> str:
         return f"{text}."
     turns, fifo = setting(row.total("turns")), setting(row.total("fifo"))
     return f"{text}, against {turns} by taking turns and {fifo} with no admission."
-
-
-def server_findings(server: Server) -> Iterator[Conclusion]:
-    live = server.contention
-    slowed = [found for found in server.observed if found[2] >= LIVE_NOISE]
-    sentences = [
-        f"On the server, {server.name(entry)} takes {longer(slowdown)} beside {listed(server.beside(mix))}."
-        for entry, mix, slowdown in slowed[:MOST_VICTIMS]
-    ]
-    if server.observed and not slowed:
-        sentences = [
-            f"On the server no model slows another by {percent(LIVE_NOISE - 1)}, below which it counts as noise."
-        ]
-    if sentences:
-        yield Conclusion(text=" ".join(sentences), basis="measured")
-    on_time, missed = (
-        sum(model.on_time for model in live.models),
-        sum(model.late + model.dropped for model in live.models),
-    )
-    refused, failed = sum(model.refused for model in live.models), sum(model.failed for model in live.models)
-    text = f"In {duration(live.uptime_s)} under the {live.policy} policy, the server has "
-    if on_time + missed + refused + failed:
-        text += f"answered {on_time:,} of {on_time + missed:,} admitted requests on time and refused {refused:,}."
-        text += f" {failed:,} failed because their lane was down." if failed else ""
-    else:
-        text += "run no request."
-    yield Conclusion(text=text, basis="measured")

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 
 from service.admission.interface import Policy
 from service.tools.report.advice import (
-    PROFILE_COMMAND,
     Advice,
     add_core,
+    cool_the_board,
     free_core,
     lengthen_deadline,
     lock_clocks,
     model_tables,
+    profile_again,
     use_policy,
 )
+from service.tools.report.evidence import LEAST_RUNS, verdict
 from service.tools.report.figures import WORTH_ACTING, Figures, ReplicaFigures
-from service.tools.report.words import factor, listed, longer, number, percent, round_up, setting
+from service.tools.report.words import bandwidth, counted, factor, listed, longer, number, round_up, setting
 
 DEADLINE_MARGIN = 1.15
 SLACK_DEADLINE = 5  # times the latency
@@ -26,6 +28,8 @@ CALIBRATION_FOLDER = "calibration-images/"
 def profile_advice(figures: Figures, policy: Policy | None = None) -> Iterator[Advice]:
     """The most pressing first. `policy` is the server's, where there is one; a profile does not hold it."""
     yield from _real_board(figures)
+    if figures.profile.was_throttled:
+        yield cool_the_board("Heat or current lowered a clock during the profile.")
     slowest = {entry.model: entry for entry in sorted(figures.replicas, key=lambda entry: entry.together_latency_ms)}
     for entry in sorted(slowest.values(), key=lambda entry: entry.priority):
         yield from _deadline(figures, entry, policy)
@@ -38,15 +42,15 @@ def profile_advice(figures: Figures, policy: Policy | None = None) -> Iterator[A
 
 def _real_board(figures: Figures) -> Iterator[Advice]:
     if stand_ins := [entry.name for entry in figures.replicas if entry.stand_in]:
-        yield Advice(
-            title="Profile on the real board before you change anything",
-            text=f"{listed(stand_ins)} ran on a stand-in, so neither the figures nor any advice from them carry over.",
-            command=PROFILE_COMMAND,
+        yield profile_again(
+            "Profile on the real board before you change anything",
+            f"{listed(stand_ins)} ran on a stand-in, so neither the figures nor any advice from them carry over.",
+            figures.profile.origin,
         )
 
 
 def _deadline(figures: Figures, entry: ReplicaFigures, policy: Policy | None) -> Iterator[Advice]:
-    latency_ms = entry.together_latency_ms + _wait_ms(figures, entry)
+    latency_ms = figures.busy_latency_ms(entry)
     fitting_ms = round_up(DEADLINE_MARGIN * latency_ms)
     fitting_ms = int(fitting_ms) if fitting_ms.is_integer() else fitting_ms
     toml = model_tables({entry.model: {"deadline_ms": fitting_ms}})
@@ -62,7 +66,7 @@ def _deadline(figures: Figures, entry: ReplicaFigures, policy: Policy | None) ->
         yield from _protect(entry, rivals, takes, policy)
         yield Advice(
             title=f"Relax the deadline of {entry.model}, if you can",
-            text=f"With {setting(fitting_ms)} ms it fits even when slowed, and far less has to be held back.",
+            text=f"{takes} With {setting(fitting_ms)} ms it fits even when slowed, and far less has to be held back.",
             toml=toml,
         )
     elif latency_ms > entry.deadline_ms:
@@ -76,12 +80,6 @@ def _deadline(figures: Figures, entry: ReplicaFigures, policy: Policy | None) ->
         )
 
 
-def _wait_ms(figures: Figures, entry: ReplicaFigures) -> float:
-    """For one run of another model on the same device, which nothing can interrupt."""
-    mates = figures.mates(entry)
-    return max((mate.together_latency_ms - mate.prepare_ms - mate.finish_ms for mate in mates), default=0.0)
-
-
 def _suffers_most(figures: Figures, entry: ReplicaFigures) -> bool:
     victims = [victim for victim, mix in figures.victims if mix.slowdown.value >= WORTH_ACTING]
     return min(victims, key=lambda victim: victim.priority, default=None) is entry
@@ -91,15 +89,16 @@ def _protect(
     entry: ReplicaFigures, rivals: list[ReplicaFigures], takes: str, policy: Policy | None
 ) -> Iterator[Advice]:
     holds = f"holds {listed(rival.model for rival in rivals)} back whenever running would make {entry.model} late."
+    is_other_policy = policy not in (None, "contention")  # unknown is most likely the default
     if equals := [rival.model for rival in rivals if rival.priority == entry.priority]:
         higher = min(entry.priority, LOWEST_PRIORITY - 1)
         tables = {entry.model: {"priority": higher}} | {model: {"priority": higher + 1} for model in equals}
         yield Advice(
             title=f"Give {entry.model} the higher priority",
             text=f"{takes} With the higher priority, the contention policy {holds}",
-            toml=f'[admission]\npolicy = "contention"\n\n{model_tables(tables)}',
+            toml='[admission]\npolicy = "contention"\n\n' * is_other_policy + model_tables(tables),
         )
-    elif policy != "contention":
+    elif is_other_policy:
         yield use_policy("contention", f"{takes} This policy, which is the default, {holds}")
 
 
@@ -110,7 +109,7 @@ def _second_core(figures: Figures) -> Iterator[Advice]:
     on_dla = [entry for entry in figures.replicas if entry.device.startswith("dla")]
     for entry in sorted(on_dla, key=lambda entry: entry.priority)[::-1]:
         devices = [other.device for other in figures.replicas if other.model == entry.model]
-        busy = entry.rate_per_s * (entry.harmed.timing if entry.harmed else entry.alone).mean_ms.value / 1000
+        run_ms = (entry.harmed.timing if entry.harmed else entry.alone).mean_ms.value
         if mates := [mate.name for mate in figures.mates(entry)]:
             moved = [core if device == entry.device else device for device in devices]
             yield Advice(
@@ -119,8 +118,8 @@ def _second_core(figures: Figures) -> Iterator[Advice]:
                 toml=model_tables({entry.model: {"devices": moved}}),
             )
             return
-        if busy / len(devices) >= NEARLY_FULL:
-            evidence = f"At {setting(entry.rate_per_s)} a second it needs {percent(busy)} of one core's time."
+        if entry.rate_per_s * run_ms / 1000 / len(devices) >= NEARLY_FULL:
+            evidence = f"At {setting(entry.rate_per_s)} a second and {number(run_ms)} ms a run, it leaves little room."
             yield add_core(entry.model, devices, core, evidence)
             return
 
@@ -135,7 +134,7 @@ def _int8(figures: Figures) -> Iterator[Advice]:
             rival = max(wide, key=lambda rival: rival.demand_gbps)
             yield Advice(
                 title=f"Try INT8 for {rival.model}",
-                text=f"It draws {number(rival.demand_gbps)} GB/s in {rival.precision.upper()}, and DRAM is the main "
+                text=f"It draws {bandwidth(rival.demand_gbps)} GB/s in {rival.precision.upper()}, and DRAM is the main "
                 f"reason why {victim.name} takes {longer(mix.slowdown.value)}. INT8 moves fewer bytes for each "
                 "request. Put typical frames into the calibration folder, and check the accuracy with abreast eval.",
                 toml=model_tables({rival.model: {"precision": "int8", "calibration": CALIBRATION_FOLDER}}),
@@ -149,9 +148,8 @@ def _useless_dla(figures: Figures) -> Iterator[Advice]:
         replicas = [entry for entry in figures.replicas if entry.model == gpu.model]
         cores = [entry for entry in replicas if entry.device.startswith("dla")]
         labels = {entry.label for entry in (gpu, *cores)}
-        mixes = [mix for mix in figures.profile.together if {mix.victim, *mix.beside} == labels]
-        alone, total = 1000 / gpu.alone.mean_ms.value, sum(1000 / mix.timing.mean_ms.value for mix in mixes)
-        if cores and len(mixes) == len(labels) and total < WORTH_ACTING * alone:
+        mix = next((mix for mix in figures.mixes if set(mix.labels) == labels), None)
+        if mix and (total := mix.runs_per_s) < WORTH_ACTING * (alone := gpu.runs_per_s):
             yield Advice(
                 title=f"Take {gpu.model} off the DLA, unless power matters",
                 text=f"The GPU alone runs it {number(alone)} times a second, and GPU and DLA together {number(total)}.",
@@ -171,10 +169,14 @@ def _cost_of_pauses(figures: Figures) -> str:
 
 
 def _longer_profile(figures: Figures) -> Iterator[Advice]:
-    if wide := [mix.slowdown for mix in figures.profile.together if mix.slowdown.is_wide]:
-        seconds = min(86_400, round_up(max(90, 3 * figures.profile.seconds)))
-        yield Advice(
-            title="Measure for longer, on an idle machine",
-            text=f"One slowdown is known only to lie between {factor(wide[0].low)} and {factor(wide[0].high)}.",
-            command=f"{PROFILE_COMMAND} --seconds {seconds:.0f}",
-        )
+    mixes = [mix for entry in figures.replicas for mix in entry.together]
+    others = [slowed for entry in figures.replicas for slowed in (*entry.loads[-1:], entry.control) if slowed]
+    if few := [each for each in (*mixes, *others) if each.timing.runs < LEAST_RUNS]:
+        evidence = f"One slowdown rests on only {counted(few[0].timing.runs, 'run')}."
+    elif wide := [each.slowdown for each in (*mixes, *others) if each.slowdown.is_wide or verdict(each) == "unclear"]:
+        evidence = f"One slowdown is known only to lie between {factor(wide[0].low)} and {factor(wide[0].high)}."
+    else:
+        return
+    seconds = min(86_400, round_up(max(90, 3 * figures.profile.seconds)))
+    title = "Measure for longer, on an idle machine"
+    yield profile_again(title, evidence, figures.profile.origin, "--seconds", f"{seconds:.0f}")

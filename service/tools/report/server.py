@@ -5,14 +5,21 @@ import json
 from pydantic import ValidationError
 
 from engines.core.errors import AbreastError
-from service.api.views import Contention, MixView, ReplicaView
+from service.api.views import AdmissionCounts, Contention, LaneView, MixView, ReplicaView
 from service.models.profiles import Part, Profile
 from service.tools.bench.connection import NO_REPLY, Target
 from service.tools.bench.load import fetch
+from service.tools.report.evidence import LEAST_RUNS
 from service.tools.report.figures import display_name
 
 TIMEOUT_S = 10.0
 LIVE_NOISE = 1.05  # live timings have no intervals, so a smaller slowdown counts as noise
+OFTEN = 0.01  # of requests
+
+
+def is_telling(mix: MixView) -> bool:
+    """Whether enough runs were seen. Release 0.1.0 does not say."""
+    return bool(mix.observed and mix.beside and (mix.runs is None or mix.runs >= LEAST_RUNS))
 
 
 class Server(Part):
@@ -34,9 +41,25 @@ class Server(Part):
         """Each replica's worst observed slowdown, the worst first."""
         worst = []
         for entry in self.contention.replicas:
-            if seen := [(entry, mix, mix.observed) for mix in entry.mixes if mix.observed and mix.beside]:
+            if seen := [(entry, mix, mix.observed) for mix in entry.mixes if mix.observed and is_telling(mix)]:
                 worst.append(max(seen, key=lambda found: found[2]))
         return sorted(worst, key=lambda found: -found[2])
+
+    @property
+    def lanes_down(self) -> list[LaneView]:
+        return [lane for lane in self.contention.lanes if lane.state != "ready"]
+
+    @property
+    def throttled(self) -> list[str]:
+        return [part for part, is_throttled in self.contention.heat.throttled.items() if is_throttled]
+
+    def total(self, count: str) -> int:
+        return sum(getattr(model, count) for model in self.contention.models)
+
+    def often(self, *outcomes: str) -> list[AdmissionCounts]:
+        """The models with more than a few requests that ended in these ways."""
+        models = self.contention.models
+        return [model for model in models if sum(getattr(model, each) for each in outcomes) > OFTEN * model.offered]
 
     def differences(self, profile: Profile) -> list[str]:
         """What keeps this profile from describing this server."""

@@ -47,10 +47,10 @@ class Drawing:
         self.axes = axes
         self._names: dict[str, str] = {}
 
-    def name(self, text: str) -> str:
+    def name(self, text: str, longest: int = LONGEST_NAME) -> str:
         """Stands for a user's text until the SVG is written, since matplotlib's font lacks most scripts."""
         token = f"[name {len(self._names)}]"
-        self._names[token] = text if len(text) <= LONGEST_NAME else f"{text[: LONGEST_NAME - 1]}\N{HORIZONTAL ELLIPSIS}"
+        self._names[token] = text if len(text) <= longest else f"{text[: longest - 1]}\N{HORIZONTAL ELLIPSIS}"
         return token
 
     def inline(self, key: str, description: str) -> Markup:
@@ -84,6 +84,8 @@ def _adapt(element: ElementTree.Element, key: str, used: set[str], names: Mappin
     attributes = element.attrib
     if (identifier := attributes.pop("id", None)) in used:
         attributes["id"] = f"{key}-{identifier}"
+    elif identifier == "cut":
+        attributes["class"] = identifier
     if target := attributes.pop(_XLINK_HREF, None):
         attributes["href"] = f"#{key}-{target[1:]}"
     if "clip-path" in attributes:

@@ -35,18 +35,21 @@ def _table(first: str, *headings: str) -> Table:
 
 
 def _profile_table(figures: Figures) -> Table:
-    table = _table("profile,\nmeasured", "alone, ms\np50 / p99", "together, ms\np50 / p99", "slowdown\n(95% interval)")
+    table = _table(
+        "profile,\nmeasured", "alone, ms\nmean / p99", "together, ms\nmean / p99", "slowdown\n(95% interval)"
+    )
     for entry in figures.replicas:
         timings = [entry.alone, entry.worst.timing if entry.worst else None]
-        cells = [f"{number(each.p50_ms.value)} / {number(each.p99_ms.value)}" if each else "-" for each in timings]
+        cells = [f"{number(each.mean_ms.value)} / {number(each.p99_ms.value)}" if each else "-" for each in timings]
         slowdown = f"{factor(entry.worst.slowdown.value)} ({factor_span(entry.worst.slowdown)})" if entry.worst else "-"
         table.add_row(printable(entry.label), *cells, slowdown)
     return table
 
 
 def _server_table(server: Server) -> Table:
-    table = _table("server, measured", "offered", "on time", "late", "dropped", "refused", "failed")
+    table = _table("server, measured", "offered", "on time", "late", "dropped", "refused", "failed", "other")
     for model in server.contention.models:
-        counts = (model.offered, model.on_time, model.late, model.dropped, model.refused, model.failed)
+        other = model.invalid + model.abandoned
+        counts = (model.offered, model.on_time, model.late, model.dropped, model.refused, model.failed, other)
         table.add_row(printable(model.name), *(f"{count:,}" for count in counts))
     return table

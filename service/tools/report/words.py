@@ -7,10 +7,15 @@ from service.models.profiles import Interval
 
 
 def number(value: float) -> str:
-    """Three significant digits, and never an exponent."""
-    if value == 0:
+    """Three significant digits, and never an exponent. Below a millionth of any unit here, it is nothing."""
+    if abs(value) < 1e-6:
         return "0"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
+
+
+def bandwidth(gbps: float) -> str:
+    """An average of traffic fades for ever, and no counter resolves less than 10 MB/s."""
+    return number(gbps) if gbps >= 1 else setting(round(gbps, 2))
 
 
 def setting(value: float) -> str:
@@ -28,7 +33,7 @@ def factor(slowdown: float) -> str:
 
 def longer(slowdown: float) -> str:
     """Completes "takes ..."."""
-    return f"{percent(slowdown - 1)} longer" if slowdown < 1.995 else f"{slowdown:.1f} times as long"
+    return f"{percent(round(slowdown, 2) - 1)} longer" if slowdown < 1.995 else f"{slowdown:.2f} times as long"
 
 
 def span(interval: Interval) -> str:
@@ -37,6 +42,10 @@ def span(interval: Interval) -> str:
 
 def factor_span(interval: Interval) -> str:
     return f"{interval.low:.2f}\N{EN DASH}{interval.high:.2f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def listed(items: Iterable[str]) -> str:

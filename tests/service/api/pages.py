@@ -1,7 +1,7 @@
 """For the tests of the dashboard."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -38,7 +38,8 @@ def proxy(upstream):
             for name, value in reply.headers.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(reply.content)
+            with suppress(ConnectionError):  # the page has given up
+                self.wfile.write(reply.content)
 
         do_GET = do_POST = forward
 

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_masks
 
+from service.telemetry.counters_file import Counters, write_counters
+from service.telemetry.heat import Heat
 from tests.browser import chromium, visit
 from tests.scenes import PICTURE, SCENE, shapes_table
 from tests.servers import eventually, serving
@@ -22,8 +24,15 @@ HEIGHT, WIDTH = SCENE.image.shape[:2]
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serving(config=CONFIG, env={"ABREAST_API_KEY": KEY}, headers={"x-api-key": KEY}) as server:
+def counters(tmp_path_factory):
+    return tmp_path_factory.mktemp("counters") / "counters.json"
+
+
+@pytest.fixture(scope="module")
+def server(counters):
+    with serving(
+        config=CONFIG, env={"ABREAST_API_KEY": KEY, "ABREAST_COUNTERS": counters}, headers={"x-api-key": KEY}
+    ) as server:
         yield server
 
 
@@ -247,6 +256,33 @@ def test_a_models_own_outputs_are_drawn(page, server):
     pixels = page.eval_on_selector(".output canvas", "(map) => [...map.getContext('2d').getImageData(0, 0, 4, 3).data]")
     np.testing.assert_allclose(np.reshape(pixels, (3, 4, 4))[..., 3], 255 * abs(maps[0].mean(0)) / 4, atol=1)
     assert page.is_visible("#frame canvas")
+
+
+def test_heat_and_power_reach_the_metrics_and_the_page(page, server, counters):
+    """By the counters file, and with no temperature, since this machine may have sensors of its own."""
+    heat = Heat(throttled={"gpu": True}, rails_w={"<b>IN": 14.5}, module_w=14.5, overcurrent_events=7)
+    assert "\nabreast_module_power_watts " not in server.http.get("/metrics").text
+
+    def is_shown():
+        write_counters(counters, Counters(written_at=time.time(), heat=heat))
+        metrics = server.http.get("/metrics").text
+        wait_for_words(page, "#status", "live")
+        return (
+            "gpu" in page.inner_text("#faults")
+            and "\nabreast_module" in metrics
+            and (metrics, page.inner_text("#heat"))
+        )
+
+    metrics, card = eventually(is_shown)
+    assert {
+        "abreast_module_power_watts 14.5",
+        'abreast_rail_power_watts{rail="<b>IN"} 14.5',
+        'abreast_throttled{part="gpu"} 1.0',
+        "abreast_overcurrent_events_total 7.0",
+    } <= set(metrics.splitlines())
+    assert "gpu throttled" in card and "<b>IN 14.5 W" in card
+    counters.unlink()
+    eventually(lambda: wait_for_words(page, "#status", "live") or not page.inner_text("#faults"))
 
 
 def test_a_lanes_death_leaves_a_notice_with_its_time_until_it_is_dismissed(page, server):

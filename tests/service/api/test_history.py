@@ -14,6 +14,7 @@ from service.runtime.counts import RequestCounts
 from service.runtime.errors import RequestError
 from service.runtime.records import RequestRecord
 from service.runtime.runtime import Runtime
+from service.telemetry.heat import Heat
 from service.telemetry.memory_load import BandwidthReading
 
 
@@ -22,7 +23,7 @@ class Past:
 
     def __init__(self):
         scheduler = SimpleNamespace(snapshot=lambda: SimpleNamespace(own_gbps=3.0))
-        self.runtime = SimpleNamespace(bandwidth=BandwidthReading(None, "none"), scheduler=scheduler)
+        self.runtime = SimpleNamespace(bandwidth=BandwidthReading(None, "none"), scheduler=scheduler, heat=Heat())
         self.request_counts = RequestCounts(["yolo", "resnet"])
         self.history = History(self.runtime, self.request_counts)
 

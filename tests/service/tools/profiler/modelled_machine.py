@@ -1,13 +1,16 @@
 """Executors, a generator, a counter and a clock for the profiler, with slowdowns that a test knows exactly."""
 
+import itertools
 import random
 
 from service.telemetry.board import Board
+from service.telemetry.heat import Heat
 from service.tools.profiler.executors import LoadedReplica, RunSpan
 from service.tools.profiler.measurement import Method, measure_profile
 
 ORIN = Board(name="Orin", is_jetson=True, peak_gbps=200.0, power_mode="MAXN")
 IDLE_GBPS = 2.0
+IDLE_W = 7.0
 
 
 class Machine:
@@ -15,7 +18,10 @@ class Machine:
 
     description = "a modelled generator"
 
-    def __init__(self, models, *, noise=0.0, core_sharing=1.0, capacity_gbps=1000.0, seed=0):
+    def __init__(self, models, *, noise=0.0, core_sharing=1.0, capacity_gbps=1000.0, seed=0, watts=None):
+        self.watts = watts  # by label, above the idle power; None is a machine with no sensors
+        self.throttles = lambda: False  # asked whenever a model starts; runs then take half as long again
+        self.throttled = False
         self.models = models  # label: (run_s, GB/s)
         self.noise, self.core_sharing, self.capacity_gbps = noise, core_sharing, capacity_gbps
         self.chance = random.Random(seed)
@@ -25,7 +31,9 @@ class Machine:
 
     def profile(self, board=ORIN, counter=None, progress=lambda *_: None, **method):
         method = Method(**{"seconds": 20, **method})
-        return measure_profile(self.executors, self, board, method, counter=counter, progress=progress, timer=self)
+        return measure_profile(
+            self.executors, self, board, method, counter=counter, read_heat=self.heat, progress=progress, timer=self
+        )
 
     def monotonic(self):
         return self.now
@@ -33,10 +41,18 @@ class Machine:
     def sleep(self, seconds):
         self.now += seconds
         for label, lane in self.running.items():
-            slowdown = 1 + (self._traffic() - self.models[label][1]) / 100
+            slowdown = (1 + (self._traffic() - self.models[label][1]) / 100) * (1.5 if self.throttled else 1)
             lane.run_until(
                 self.now, self.models[label][0] * slowdown * (1 if self.level is None else self.core_sharing)
             )
+
+    def heat(self):
+        if self.watts is None:
+            return Heat()
+        watts = IDLE_W + sum(self.watts[label] for label in self.running)
+        return Heat(
+            temperatures_c={"tj": 99 if self.throttled else 60}, throttled={"gpu": self.throttled}, module_w=watts
+        )
 
     def counter(self):
         return min(self.capacity_gbps, IDLE_GBPS + self._traffic())
@@ -70,6 +86,7 @@ class Lane:
         self.label, self.period_s, self.free_at, self.runs = f"{model}@{self.device}", period_s, self.machine.now, []
         self.luck = self.machine.chance.lognormvariate(0, self.machine.noise)
         self.machine.running[self.label] = self
+        self.machine.throttled = self.machine.throttles()
 
     def run_until(self, now, run_s):
         while self.free_at < now:
@@ -79,3 +96,13 @@ class Lane:
     def stop(self):
         del self.machine.running[self.label]
         return self.runs
+
+
+def overheating(demand_gbps, hot_repeats):
+    """A DLA and a GPU that are throttled whenever both run, in the first repeats."""
+    machine = Machine(
+        {"a@dla:0": (0.004, demand_gbps), "b@gpu": (0.002, demand_gbps)}, watts={"a@dla:0": 3, "b@gpu": 20}
+    )
+    both = itertools.count()
+    machine.throttles = lambda: len(machine.running) == 2 and next(both) < hot_repeats
+    return machine

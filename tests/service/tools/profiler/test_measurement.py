@@ -5,7 +5,7 @@ from service.admission.interface import Replica
 from service.telemetry.board import Board
 from service.tools.profiler import intervals
 from service.tools.profiler.cpu_generator import CpuGenerator
-from tests.service.tools.profiler.modelled_machine import Machine
+from tests.service.tools.profiler.modelled_machine import Machine, overheating
 
 PAIR = {"yolo@dla:0": (0.004, 30.0), "resnet@gpu": (0.002, 60.0)}
 YOLO, RESNET = Replica("yolo", "dla:0"), Replica("resnet", "gpu")
@@ -106,3 +106,34 @@ def test_the_cpu_generator_moves_memory_except_as_the_control():
         assert generator.peak_gbps(0.01) > 0
     finally:
         generator.close()
+
+
+def test_the_energy_of_a_run_is_its_power_above_idle_times_its_length():
+    profile = overheating(10, hot_repeats=0).profile()
+    assert [(entry.power_w, entry.energy_mj) for entry in profile.replicas] == [(10, 12), (27, 40)]
+    assert (profile.idle_w, profile.hottest_c, profile.was_throttled) == (7, 60, False)
+    assert profile.seconds == pytest.approx(20, abs=0.2)
+
+    blind = Machine(PAIR).profile()
+    assert (blind.idle_w, blind.hottest_c, blind.was_throttled, blind.replicas[0].energy_mj) == (None,) * 4
+
+
+def test_throttled_repeats_are_counted_and_can_be_left_out():
+    profile = overheating(10, hot_repeats=3).profile()
+    mix = profile.together[0]
+    assert (mix.timing.throttled_repeats, profile.replicas[0].alone.throttled_repeats) == (3, 0)
+    assert (mix.slowdown.value, mix.unthrottled.value) == pytest.approx((1.1 * 1.5**0.5, 1.1), rel=1e-3)
+    assert "lowered a clock" in " ".join(profile.notes)
+
+
+def test_means_divide_to_their_slowdown_however_noisy():
+    profile = Machine(PAIR, noise=0.5).profile()
+    for mix, entry in zip(profile.together, profile.replicas, strict=True):
+        assert mix.timing.mean_ms.value / entry.alone.mean_ms.value == pytest.approx(mix.slowdown.value, rel=1e-3)
+
+
+def test_no_load_is_above_the_peak():
+    machine = Machine(PAIR)
+    machine.peak_gbps = lambda seconds: 39.0
+    profile = machine.profile(Board(name="a PC"))
+    assert profile.peak.gbps == max(load.outside_gbps for load in profile.loads) == 40

@@ -84,8 +84,9 @@ def pair(slowdowns=(1.25, 1.1), *, names=("yolo", "resnet"), first=(), second=()
     return profile(replicas, [(0, [1], slowdowns[0]), (1, [0], slowdowns[1])], **options)
 
 
-def contention(*, names=("yolo", "resnet"), observed=(1.3, 1.02), counts=(), bandwidth=(), **changes):
+def contention(*, names=("yolo", "resnet"), observed=(1.3, 1.02), counts=(), bandwidth=(), lane=(), mix=(), **changes):
     devices, labels = ("dla:0", "gpu"), (f"{names[0]}@dla:0", f"{names[1]}@gpu")
+    first_lane, given_mix = dict(lane), dict(mix)
     lane = {"hardware": "an invented device", "stand_in": False, "pid": 1, "state": "ready", "restarts": 0}
     lane |= {"last_error": None, "queue_depth": 0, "held": False, "holds": 7}
     usual = {"deadline_ms": 20, "priority": 2, "offered": 1000, "admitted": 1000, "on_time": 998, "late": 2}
@@ -93,7 +94,7 @@ def contention(*, names=("yolo", "resnet"), observed=(1.3, 1.02), counts=(), ban
     memory = {"measured_gbps": None, "source": "none", "reason": "No counter.", "own_gbps": 30, "outside_gbps": None}
     memory |= {"peak_gbps": 140, "peak_source": "assumed", "budget_gbps": None}
     solo = {"precision": "fp16", "solo_ms": 4, "correction": 1, "demand_gbps": 20, "source": "prior"}
-    mix = {"believed": 1.2, "predicted": 1.2, "source": "prior", "excluded": False}
+    mix = {"believed": 1.2, "predicted": 1.2, "source": "prior", "excluded": False} | given_mix
     fields = {
         "policy": "contention",
         "uptime_s": 600,
@@ -114,6 +115,7 @@ def contention(*, names=("yolo", "resnet"), observed=(1.3, 1.02), counts=(), ban
         ],
         "models": [{**usual, "name": names[0], **dict(counts)}, {**usual, "name": names[1]}],
     }
+    fields["lanes"][0] |= first_lane
     return Contention.model_validate(fields | changes)
 
 

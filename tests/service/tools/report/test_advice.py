@@ -1,10 +1,17 @@
 import re
+import shlex
+from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from service.config.loading import read_config
+from service.models.origin import origin_of
 from service.models.selection import load_config
+from service.runtime.records import Outcome
 from service.telemetry.clocks import Clock
 from service.tools.report.capacity import Capacity, RateRow
+from service.tools.report.content import compose
 from service.tools.report.figures import work_out
 from service.tools.report.profile_advice import profile_advice
 from service.tools.report.server_advice import server_advice
@@ -46,7 +53,7 @@ def on_both(gpu_slowdown, name="yolo"):
         ),
         (
             pair(per_gbps=0, first={"deadline_ms": 6.5, "priority": 1}),
-            ["Use the contention policy", "Relax the deadline of yolo, if you can"],
+            ["Relax the deadline of yolo, if you can"],
         ),
         (pair(per_gbps=0, first={"deadline_ms": 6.5, "priority": 3}), ["Give yolo a deadline that can be met"]),
         (calm(first={"rate_per_s": 220}), ["Run yolo on a second DLA core"]),
@@ -70,6 +77,7 @@ def test_advice_is_given_only_where_the_profile_calls_for_it(measured, titles):
 def test_a_server_that_already_protects_is_not_told_to():
     measured = pair(per_gbps=0, first={"deadline_ms": 6.5, "priority": 1})
     assert list(advice_for(measured, "contention")) == ["Relax the deadline of yolo, if you can"]
+    assert next(iter(advice_for(measured, "fifo"))) == "Use the contention policy"
 
 
 def test_locked_clocks_are_argued_from_the_paced_time():
@@ -83,8 +91,8 @@ def test_locked_clocks_are_argued_from_the_paced_time():
     [
         ({}, []),
         ({"policy": "fifo"}, []),
-        ({"policy": "fifo", "counts": {"late": 300}}, ["Use the contention policy"]),
-        ({"policy": "fifo", "counts": {"late": 300}, "observed": (1.0, 1.0)}, []),
+        ({"policy": "fifo", "counts": {"late": 300}}, ["Use the contention policy", "Give yolo more slack"]),
+        ({"policy": "fifo", "counts": {"late": 300}, "observed": (1.0, 1.0)}, ["Give yolo more slack"]),
         ({"profile": {"state": "none", "reason": None}}, ["Profile these models on the server's machine"]),
         ({"counts": {"refusals": {"deadline": 200}}}, ["Run yolo on a second DLA core"]),
         ({"counts": {"refusals": {"bandwidth": 200}}}, []),
@@ -127,5 +135,56 @@ def test_every_toml_loads_as_configuration_and_sets_what_it_says(name, tmp_path)
     assert int8.models[f"{name}2"].precision == "int8"
     (off_dla,) = map(loaded, advice_for(on_both(1.3, name)).values())
     assert list(map(str, off_dla.models[name].devices)) == ["gpu"]
-    (policy,) = map(loaded, server_advice(server(policy="fifo", counts={"late": 300})))
+    policy = loaded(next(server_advice(server(policy="fifo", counts={"late": 300}))))
     assert policy.admission.policy == "contention"
+
+
+def test_a_lane_that_is_down_and_failed_requests_come_first():
+    live = server(
+        counts={"on_time": 398, "failed": 600}, lane={"state": "down", "restarts": 3, "last_error": "It hung."}
+    )
+    report = compose(calm(first={"deadline_ms": 5}), live)
+    assert report.headline == "dla:0 is down, and 60% of the requests to yolo have failed"
+    assert "600 failed in the server" in " ".join(each.text for each in report.findings[:2])
+    assert [each.title for each in report.advice[:2]] == [
+        "Find out why dla:0 is down",
+        "Find out why requests to yolo fail",
+    ]
+    assert "It hung." in report.advice[0].text
+
+
+@pytest.mark.parametrize("outcome", sorted(set(get_args(Outcome)) - {"on_time"}))
+def test_every_way_to_lose_requests_has_its_advice(outcome):
+    advice = compose(None, server(counts={outcome: 600})).advice
+    assert advice and "600" in advice[0].text
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_advice_names_the_models_as_their_user_did(has_file, tmp_path, monkeypatch):
+    (tmp_path / "my yolo.onnx").touch()
+    (tmp_path / "site.toml").write_text('[models.yolo]\npath = "my yolo.onnx"\ndevices = ["dla:0", "gpu"]')
+    monkeypatch.chdir(tmp_path)
+    given = (Path("site.toml"), []) if has_file else (None, ["yolo=my yolo.onnx@dla:0,gpu"])
+    loaded = load_config(*given)
+    origin = origin_of(*given, read_config(given[0]), loaded)
+    live = server(origin=origin, profile={"state": "none", "reason": None}, counts={"refusals": {"deadline": 200}})
+    advice = {each.title: each for each in compose(None, live).advice}
+
+    def is_the_same(config):
+        model = config.models["yolo"]
+        return model.path.samefile(tmp_path / "my yolo.onnx") and model.devices == loaded.models["yolo"].devices
+
+    monkeypatch.chdir("/")
+    _, name, *words = shlex.split(advice["Profile these models on the server's machine"].command)
+    assert name == "profile" and words[0] == (str(tmp_path / "site.toml") if has_file else "--model")
+    assert is_the_same(load_config(Path(words[0])) if has_file else load_config(None, words[1::2]))
+    starter = advice.get("Put the models into a configuration file")
+    assert (starter is None) == has_file
+    if starter:
+        (tmp_path / "abreast.toml").write_text(starter.toml)
+        assert is_the_same(load_config(tmp_path / "abreast.toml"))
+
+
+def test_no_command_is_made_up_for_a_profile_that_does_not_say_how_it_was_made():
+    (advice,) = advice_for(calm(width=0.2)).values()
+    assert advice.command is None and "abreast profile --seconds 270 with the server's configuration" in advice.text

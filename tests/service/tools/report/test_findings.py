@@ -1,8 +1,10 @@
 import pytest
 
 from service.tools.report import words
+from service.tools.report.content import headline
 from service.tools.report.figures import work_out
-from service.tools.report.findings import headline, profile_findings, server_findings
+from service.tools.report.findings import profile_findings
+from service.tools.report.server_findings import server_findings
 from tests.service.tools.profiler.modelled_machine import Machine
 from tests.service.tools.report.examples import LAPTOP, pair, profile, replica, server
 
@@ -16,8 +18,8 @@ def test_the_worst_slowdown_comes_first_with_its_cause_and_its_cost():
     title, findings = opening(pair(first={"deadline_ms": 6.5}))
     assert title == "yolo takes 25% longer beside resnet"
     assert findings == {
-        "yolo runs in 4.00 ms alone and 5.00 ms beside resnet (1.25\N{MULTIPLICATION SIGN}). "
-        "resnet runs in 2.00 ms alone and 2.20 ms beside yolo (1.10\N{MULTIPLICATION SIGN}). "
+        "yolo runs in a mean of 4.00 ms alone and 5.00 ms beside resnet (1.25\N{MULTIPLICATION SIGN}). "
+        "resnet runs in a mean of 2.00 ms alone and 2.20 ms beside yolo (1.10\N{MULTIPLICATION SIGN}). "
         "Running at once still does 1.71 times the work of taking turns.": "measured",
         "DRAM is the main cause: the demand of resnet, 50.0 GB/s, explains all of the slowdown of yolo.": "estimated",
         "The slowdown costs yolo its deadline of 6.5 ms: "
@@ -28,11 +30,11 @@ def test_the_worst_slowdown_comes_first_with_its_cause_and_its_cost():
 @pytest.mark.parametrize(
     ("measured", "title", "phrase"),
     [
-        (pair((1.0, 2.4)), "resnet takes 2.4 times as long beside yolo", "yolo is not slowed beyond noise"),
-        (pair((2.0, 2.0)), "yolo takes 2.0 times as long beside resnet", "gains little or nothing"),
-        (pair((1.005, 1.0)), "No contention beyond noise", "rule out more than 1.5%"),
+        (pair((1.0, 2.4)), "resnet takes 2.40 times as long beside yolo", "yolo is not slowed beyond noise"),
+        (pair((2.0, 2.0)), "yolo takes 2.00 times as long beside resnet", "gains little or nothing"),
+        (pair((1.005, 1.0)), "No contention beyond noise", "rule out more than 1.02"),
         (pair((1.005, 1.0), width=0.001), "No contention beyond noise", "do not slow each other"),
-        (pair((1.2, 1.0), width=0.25), "No contention beyond noise", "could hide a slowdown of up to 1.50"),
+        (pair((1.2, 1.0), width=0.25), "Too noisy to tell", "could hide up to 1.50"),
         (pair((0.8, 1.0)), "No contention beyond noise", "yolo even ran faster"),
         (pair(per_gbps=0), "yolo takes 25% longer beside resnet", "DRAM is not the main cause"),
         (pair(levels=(10, 25)), "yolo takes 25% longer beside resnet", "DRAM explains at least 53%"),
@@ -40,7 +42,7 @@ def test_the_worst_slowdown_comes_first_with_its_cause_and_its_cost():
         (pair(board=LAPTOP), "yolo takes 25% longer beside resnet", "The device of resnet has memory of its own"),
         (pair(first={"deadline_ms": 5}), "yolo takes 25% longer beside resnet", "of 5 ms even alone"),
         (profile([replica("a", "gpu", 2, 9)]), "a takes 40% longer beside a load of 80.0 GB/s", "puts 100% of that"),
-        (profile([replica("a", "gpu", 2, 9)], per_gbps=0), "No contention beyond noise", "80.0 GB/s does not slow a"),
+        (profile([replica("a", "gpu", 2, 9)], per_gbps=0), "No contention beyond noise", "80.0 GB/s, a is not slowed"),
         (profile([replica("a", "gpu", 2, 9)], levels=()), "a: measured alone only", "No other model ran"),
         (
             profile([replica("a", "gpu", 2, 9), replica("b", "gpu", 2, 9)], levels=()),
@@ -96,9 +98,12 @@ def test_demand_counts_one_model_a_device_and_no_memory_of_a_graphics_card():
     ],
 )
 def test_a_server_alone(observed, title):
-    live = server(observed=observed, counts={"refused": 30, "dropped": 4})
+    live = server(observed=observed, counts={"offered": 1034, "refused": 30, "dropped": 4})
     assert headline(None, live) == title
-    assert "answered 1,996 of 2,004 admitted requests on time and refused 30." in [*server_findings(live)][-1].text
+    assert (
+        "1,996 of 2,034 requests on time. Of the rest, 4 were late, 4 were dropped and 30 were refused."
+        in [*server_findings(live)][-1].text
+    )
 
 
 def test_figures_are_written_plainly():

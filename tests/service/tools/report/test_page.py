@@ -17,7 +17,7 @@ from tests.service.tools.report.examples import LAPTOP, ODD_NAME, pair, profile,
 
 DOCS = Path(__file__).resolve().parents[4] / "docs"
 NAMES = (f"{ODD_NAME}{'w' * 60}", "<b>模型</b> $x^$")
-SECTIONS = ["timings", "matrix", "curves", "demand", "cause", "rates", "server", "machine", "advice"]
+SECTIONS = ["timings", "matrix", "curves", "demand", "cause", "energy", "rates", "server", "machine", "advice"]
 
 
 @pytest.fixture(scope="module")

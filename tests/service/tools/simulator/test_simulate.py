@@ -107,6 +107,23 @@ def test_how_many_cameras_fit(run, device, streams):
     assert run(CAMERA.replace("dla:0", device), "--fit", "camera")["fit"]["streams"] == streams
 
 
+def test_cameras_fit_only_while_every_model_is_served(run):
+    """The second model needs half of the same core: 4 cameras take 48% of it, and 5 take 60%."""
+    second = BUSY.replace("gpu", "dla:0").replace("400", "100").replace("priority", "deadline_ms = 40\npriority")
+    answer = run(CAMERA + second, "--fit", "camera")
+    fit, busy = answer["fit"], answer["models"]["busy"]
+    assert (fit["streams"], fit["unserved"], fit["out_of_cores"]) == (4, ["busy"], False)
+    assert busy["on_time"] >= 0.99 * busy["offered"] and fit["streams_ignoring_others"] >= 7
+    assert "With 5, too few requests of busy are." in " ".join(
+        run(CAMERA + second, "--fit", "camera", as_json=False).split()
+    )
+
+
+def test_cameras_fit_only_while_the_cpu_keeps_up(run):
+    fit = run(CAMERA.replace("prepare_ms = 2.0", "prepare_ms = 8"), "--fit", "camera", "--cores", "1")["fit"]
+    assert (fit["streams"], fit["out_of_cores"], fit["cores_needed"], fit["cores_assumed"]) == (3, True, 0.72, False)
+
+
 def test_a_profile_stands_in_for_the_figures(run, profile):
     answer = run(CAMERA, "--profile", profile, "--fit", "camera")
     assert answer["fit"]["streams"] == 4
