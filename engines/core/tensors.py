@@ -66,6 +66,10 @@ class TensorBuffer:
         return TensorBuffer(self.spec, np.zeros(self.memory.size, np.uint8), self.row_pitch)
 
     @cached_property
+    def address(self) -> int:
+        return self.memory.ctypes.data
+
+    @cached_property
     def blocks(self) -> Array:
         """A view [N][block][H][W][lane] of a 4-D tensor."""
         batch, _, height, width = self.spec.shape

@@ -68,6 +68,20 @@ class CompiledPlaneWriter:
         checked_count(self._call(*source, address, height, width, self._gain))
 
 
+class CompiledPixelWriter:
+    """The same for the GPU's bytes. NumPy is as fast, but gives up the GIL for each side of the border."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._call = library["write_pixels"]
+        self._call.argtypes = (c_void_p, *[c_int64] * 5, c_void_p, c_int64, c_int64)
+        self._call.restype = None
+
+    def write(self, fitted: FittedImage, buffer: TensorBuffer) -> None:
+        address, _, height, width, lanes, pitch, item = kernel_layout(buffer)
+        pixels = _pixels_for(fitted, buffer, (lanes, item, pitch) == (3, 1, 3 * width))
+        self._call(pixels.ctypes.data, *pixels.shape[:2], fitted.bgr, fitted.top, fitted.left, address, height, width)
+
+
 def _pixels_for(fitted: FittedImage, buffer: TensorBuffer, layout_suits: bool) -> Array:
     pixels, top, left = np.ascontiguousarray(fitted.pixels), fitted.top, fitted.left
     (rows, columns, channels), (height, width) = pixels.shape, buffer.spec.shape[2:]
@@ -79,9 +93,11 @@ def _pixels_for(fitted: FittedImage, buffer: TensorBuffer, layout_suits: bool) -
 
 def choose_writer(
     library: ctypes.CDLL | None, image: ImageInput, spec: TensorSpec
-) -> CompiledWriter | CompiledPlaneWriter | InputWriter:
+) -> CompiledWriter | CompiledPlaneWriter | CompiledPixelWriter | InputWriter:
     if library is None:
         return InputWriter(image, spec)
+    if (spec.layout, spec.dtype, image.channels) == ("hwc", "uint8", 3):
+        return CompiledPixelWriter(library)
     compiled = CompiledWriter.matching(library, image, spec) or CompiledPlaneWriter.matching(library, image, spec)
     return compiled or InputWriter(image, spec)
 
@@ -91,7 +107,7 @@ def kernel_layout(buffer: TensorBuffer) -> tuple[int, ...]:
     view = buffer.blocks
     batch, blocks, height, width, lanes = view.shape
     pitch, item = view.strides[2], view.itemsize
-    address = view.ctypes.data
+    address = buffer.address
     whole_rows = batch > 0 and 0 < width * lanes * item <= pitch and blocks * height * pitch <= buffer.memory.size
     if not whole_rows or (address | pitch) % item:
         raise ValueError(f"{buffer.memory.size} bytes in rows of {pitch} are too few or misaligned for {buffer.spec}.")

@@ -217,6 +217,24 @@ int64_t write_hwc4(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t
     return 0;
 }
 
+VECTORISED void swap_outer_channels(const uint8_t *restrict in, uint8_t *restrict out, int64_t count) {
+    for (int64_t i = 0; i < 3 * count; i += 3) out[i] = in[i + 2], out[i + 1] = in[i + 1], out[i + 2] = in[i];
+}
+
+/* The same as three bytes a pixel, for a device that normalises them itself. */
+void write_pixels(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t bgr, int64_t top, int64_t left,
+                  uint8_t *target, int64_t height, int64_t width) {
+    uint8_t *written = target;
+    for (int64_t y = 0; y < rows; y++, pixels += 3 * columns) {
+        uint8_t *out = target + 3 * ((top + y) * width + left);
+        memset(written, BORDER_GREY, out - written);
+        if (bgr) swap_outer_channels(pixels, out, columns);
+        else memcpy(out, pixels, 3 * columns);
+        written = out + 3 * columns;
+    }
+    memset(written, BORDER_GREY, target + 3 * height * width - written);
+}
+
 VECTORISED void encode_fp32(const uint32_t *restrict in, float *restrict out, int64_t count, int channel, float gain) {
     for (int64_t i = 0; i < count; i++) out[i] = (int32_t)(in[i] >> 8 * channel & 255) * gain; /* little-endian */
 }

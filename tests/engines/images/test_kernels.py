@@ -12,7 +12,7 @@ from engines.core.payloads import Options, RawFrame
 from engines.core.plan import ImageInput, TensorSpec, YoloHead, YoloLevel
 from engines.core.tensors import TensorBuffer, row_bytes, size_bytes
 from engines.images import kernels, scaling
-from engines.images.compiled import CompiledPlaneWriter, CompiledWriter
+from engines.images.compiled import CompiledPixelWriter, CompiledPlaneWriter, CompiledWriter
 from engines.images.fitting import FittedImage, fit_payload
 from engines.images.inputs import InputWriter
 from engines.tasks.processor import Processor
@@ -57,6 +57,21 @@ def test_inputs_have_the_same_bits_and_padding_is_left_alone(library, seed):
         pitch = row_bytes(spec, random.choice([1, 32, 64]).item())
         ours, expected = (TensorBuffer(spec, np.full(size_bytes(spec, pitch), 7, np.uint8), pitch, True) for _ in "ab")
         CompiledWriter.matching(library, image, spec).write(fitted, ours)
+        InputWriter(image, spec).write(fitted, expected)
+        np.testing.assert_array_equal(ours.memory, expected.memory)
+
+
+def test_the_gpus_bytes_are_the_same(library):
+    random = np.random.default_rng(0)
+    for case in range(60):
+        height, width = random.integers(1, 70, 2).tolist()
+        image = ImageInput(height=height, width=width, fit="letterbox")
+        spec = TensorSpec(name="images", shape=(1, 3, height, width), dtype="uint8", layout="hwc")
+        rows, columns = random.integers(1, (height + 1, width + 1)).tolist()
+        top, left = random.integers(0, (height - rows + 1, width - columns + 1)).tolist()
+        fitted = FittedImage(random.integers(0, 256, (rows, columns, 3), dtype=np.uint8), case % 2, top, left, 1, 1)
+        ours, expected = (TensorBuffer(spec, np.full(size_bytes(spec) + 9, 7, np.uint8)) for _ in "ab")
+        CompiledPixelWriter(library).write(fitted, ours)
         InputWriter(image, spec).write(fitted, expected)
         np.testing.assert_array_equal(ours.memory, expected.memory)
 
