@@ -13,7 +13,7 @@ function laneNotice(lane) {
   if (!isDown && (!lane.last_error || dismissed.has(fault))) return null;
   const when = lane.last_error_at ? ` at ${clockTime(1000 * lane.last_error_at)}` : "";
   const state = isDown ? "is down and being started again" : "has been started again";
-  const words = `${lane.device} (${lane.models.join(", ")}) failed${when}, and ${state}. ${lane.last_error ?? ""}`;
+  const words = `${lane.device} (${lane.models.join(", ")}) failed${when}, and ${state}. Cause: ${lane.last_error ?? "unknown"}`;
   const button = !isDown && html("button", "", "Dismiss");
   if (button) button.dataset.fault = fault;
   return html("p", `caution fault ${isDown ? "bad" : ""}`, html("span", "", words), button);

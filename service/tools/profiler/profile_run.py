@@ -34,7 +34,7 @@ def profile_placements(
             executors, generator, board, method, counter=counter, read_heat=read_heat, progress=progress
         )
     notes = []
-    if any(placed.device.kind == "gpu" for placed in placements) and not board.is_jetson:
+    if any(entry.device == "gpu" and not entry.stand_in for entry in profile.replicas) and not board.is_jetson:
         notes.append("This is no Jetson: a GPU here has memory of its own, which the CPU's load does not reach.")
     if read_board().settings() != board.settings() and not profile.was_throttled:
         notes.append("The power mode or the clock settings changed during the measurement. Profile again.")

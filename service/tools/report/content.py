@@ -71,7 +71,8 @@ def _advise(figures: Figures | None, capacity: Capacity | None, server: Server |
     advice = [*fault_advice(server)] if server else []
     advice += [*profile_advice(figures, server.contention.policy if server else None)] if figures else []
     if server is not None:
-        advice += server_advice(server, capacity if figures and not server.differences(figures.profile) else None)
+        is_sound = figures and not figures.is_noisy and not server.differences(figures.profile)
+        advice += server_advice(server, capacity if is_sound else None)
     if any(each.toml for each in advice):
         advice += write_configuration(
             server.contention.origin if server else figures.profile.origin if figures else None

@@ -33,8 +33,9 @@ def was_throttled(*timings: RunTimes) -> bool:
     return any(timing.throttled_repeats for timing in timings)
 
 
-def dram_share(slowdown: Interval, gbps: float, loads: Sequence[UnderLoad], control: Interval) -> float | None:
-    """The part of a slowdown that this much outside traffic explains. None where the intervals are too wide to tell."""
+def dram_share(slowdown: Interval, gbps: float, loads: Sequence[UnderLoad], beside_control: Slowed) -> float | None:
+    """The part of a slowdown that this much outside traffic explains. None where it is too noisy to tell."""
+    control = beside_control.slowdown
 
     def share(parts: Sequence[float], whole: float) -> float:
         """Slowdowns multiply, so their logarithms add up."""
@@ -43,7 +44,7 @@ def dram_share(slowdown: Interval, gbps: float, loads: Sequence[UnderLoad], cont
 
     least = share([load.slowdown.low / max(1.0, control.high) for load in loads], slowdown.high)
     most = share([load.slowdown.high / max(1.0, control.low) for load in loads], slowdown.low)
-    if most - least > WIDEST_SHARE:
+    if most - least > WIDEST_SHARE or any(each.timing.runs < LEAST_RUNS for each in (*loads, beside_control)):
         return None
     # DRAM is blamed only where the load slows the model beyond noise, and more than the control's interval allows.
     parts = [

@@ -115,6 +115,10 @@ class Figures(Part):
         return "measured" if all(self[label].demand_basis == "measured" for label in self.drawing) else "estimated"
 
     @property
+    def is_noisy(self) -> bool:
+        return any(mix.slowdown.is_wide or mix in entry.unclear for entry in self.replicas for mix in entry.together)
+
+    @property
     def peak_basis(self) -> Basis:
         return "estimated" if self.profile.peak.source == "assumed" else "measured"
 
@@ -158,7 +162,7 @@ def _replica_figures(profile: Profile, entry: ReplicaProfile, priors: SlowdownPr
     if loads and control:
         throttled = was_throttled(entry.alone, control.timing, *(load.timing for load in loads))
         if verdict(loads[-1]) == "slower" and not throttled:
-            load_dram_share = dram_share(loads[-1].slowdown, loads[-1].outside_gbps, loads, control.slowdown)
+            load_dram_share = dram_share(loads[-1].slowdown, loads[-1].outside_gbps, loads, control)
         others = [other for other in profile.replicas if worst and other.label in worst.beside]
         if worst and verdict(worst) == "slower" and not any(_has_own_memory(profile, x) for x in (entry, *others)):
             if throttled or was_throttled(worst.timing):
@@ -189,7 +193,7 @@ def _paired(slowed: AnySlowed, entry: ReplicaProfile) -> AnySlowed:
 
 
 def _cause(mix: Together, others_gbps: float, loads: list[UnderLoad], control: Slowed) -> Cause | None:
-    share = dram_share(mix.slowdown, others_gbps, loads, control.slowdown)
+    share = dram_share(mix.slowdown, others_gbps, loads, control)
     if share is None:
         return None
     at_least = share < 1 and others_gbps > loads[-1].outside_gbps

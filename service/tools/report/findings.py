@@ -49,7 +49,9 @@ def profile_findings(figures: Figures, capacity: Capacity | None) -> Iterator[Co
     if text := " ".join(_deadlines(figures)):
         yield Conclusion(text=text, basis="estimated")
     if capacity is not None and capacity.rows:
-        yield Conclusion(text=_rates(capacity), basis="simulated")
+        yield Conclusion(
+            text=_rates(capacity) + " That rests on noisy slowdowns." * figures.is_noisy, basis="simulated"
+        )
     if text := " ".join(_energy(figures)):
         yield Conclusion(text=text, basis="measured")
 

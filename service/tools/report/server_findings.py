@@ -37,7 +37,8 @@ def server_headline(server: Server) -> str:
 
 
 def server_findings(server: Server) -> Iterator[Conclusion]:
-    for sentences in (_slowdowns(server), _heat(server), _requests(server)):
+    parts = [_slowdowns(server), _heat(server), _requests(server)]
+    for sentences in reversed(parts) if fault_headline(server) else parts:
         if text := " ".join(sentences):
             yield Conclusion(text=text, basis="measured")
 

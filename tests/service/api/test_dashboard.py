@@ -291,7 +291,7 @@ def test_a_lanes_death_leaves_a_notice_with_its_time_until_it_is_dismissed(page,
     lane = eventually(lambda: (lane := server.lanes()["cpu:0"])["restarts"] and lane["state"] == "ready" and lane)
     assert before <= lane["last_error_at"] <= time.time()
     when = time.strftime("%H:%M:%S", time.localtime(lane["last_error_at"]))
-    wait_for_words(page, "#faults", f"{when}, and has been started again. {lane['last_error']}")
+    wait_for_words(page, "#faults", f"{when}, and has been started again. Cause: {lane['last_error']}")
     assert "cpu:0 (shapes) failed at" in page.inner_text("#faults")
     page.click("#faults button")
 

@@ -145,7 +145,7 @@ def test_a_lane_that_is_down_and_failed_requests_come_first():
     )
     report = compose(calm(first={"deadline_ms": 5}), live)
     assert report.headline == "dla:0 is down, and 60% of the requests to yolo have failed"
-    assert "600 failed in the server" in " ".join(each.text for each in report.findings[:2])
+    assert "600 failed in the server" in report.findings[0].text
     assert [each.title for each in report.advice[:2]] == [
         "Find out why dla:0 is down",
         "Find out why requests to yolo fail",

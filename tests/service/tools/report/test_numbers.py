@@ -155,6 +155,13 @@ class TestLabels:
         cause = section(render_page(report), "cause")
         assert {row[2] for row in rows_of(cause) if row[0]} == {"too noisy to tell"}
 
+    def test_loads_of_a_few_runs_give_none_either(self):
+        measured = pair()
+        loads = [
+            each.model_copy(update={"timing": each.timing.model_copy(update={"runs": 3})}) for each in measured.loads
+        ]
+        assert compose(measured.model_copy(update={"loads": loads}), None).figures.replicas[0].cause_unknown == "noise"
+
     def test_no_headline_rests_on_one_run(self):
         assert compose(with_runs(pair(), 2), None).headline == "Too noisy to tell"
         assert compose(None, server(mix={"runs": 1})).headline == "Too few runs together to tell"
