@@ -38,7 +38,8 @@ class HttpConnection(SocketReader):
         self._exchange: Exchange | None = None
         self._is_idle = True  # no byte of the next request has come
         self._give_up_at = time.monotonic() + limits.body_timeout_s  # waiting for bytes
-        self._timers: list[asyncio.TimerHandle] = []  # the patrol's is the first
+        self._patrol_timer: asyncio.TimerHandle | None = None
+        self._timers: list[asyncio.TimerHandle] = []
 
     @property
     def common_headers(self) -> list[tuple[bytes, bytes]]:
@@ -47,9 +48,9 @@ class HttpConnection(SocketReader):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._connections.add(self)
         super().connection_made(transport)
-        self._timers.append(self.loop.call_later(0, self._patrol, None, math.inf))
         most = self._limits.max_connections
         if len(self._connections) - len(self._over_limit) <= most:
+            self._patrol(None, math.inf)
             return
         # It is heard out, since it may be a probe. Where there is no room even for that, the oldest such one goes.
         self._over_limit[self] = None
@@ -62,7 +63,7 @@ class HttpConnection(SocketReader):
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.discard(self)
         self._over_limit.pop(self, None)
-        for timer in self._timers:
+        for timer in filter(None, (self._patrol_timer, *self._timers)):
             timer.cancel()
         self._end()
 
@@ -157,7 +158,7 @@ class HttpConnection(SocketReader):
         if self.is_waiting and now >= self._give_up_at:
             self._give_up()
         delay_s = min(timeout_s, self._keep_alive_s, self._give_up_at - now if self._give_up_at > now else _LINGER_S)
-        self._timers[0] = self.loop.call_later(max(delay_s, 0.001), self._patrol, (unsent, self._give_up_at), stuck_at)
+        self._patrol_timer = self.loop.call_later(max(delay_s, 0.001), self._patrol, (unsent, self._give_up_at), stuck_at)
 
     def _give_up(self) -> None:
         if self._is_idle:
