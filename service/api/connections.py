@@ -158,7 +158,9 @@ class HttpConnection(SocketReader):
         if self.is_waiting and now >= self._give_up_at:
             self._give_up()
         delay_s = min(timeout_s, self._keep_alive_s, self._give_up_at - now if self._give_up_at > now else _LINGER_S)
-        self._patrol_timer = self.loop.call_later(max(delay_s, 0.001), self._patrol, (unsent, self._give_up_at), stuck_at)
+        self._patrol_timer = self.loop.call_later(
+            max(delay_s, 0.001), self._patrol, (unsent, self._give_up_at), stuck_at
+        )
 
     def _give_up(self) -> None:
         if self._is_idle:
