@@ -139,7 +139,7 @@ def _fit_sentences(fit: dict[str, Any]) -> Iterator[str]:
         f"{streams} stream{'s' * (streams != 1)} of {model} at {fit['per_second']:g} a second "
         f"fit{'s' * (streams == 1)}, with {fit['on_time']:.0%} of every model's requests on time."
     )
-    short = "the CPU runs out" if fit["out_of_cores"] else f"too few requests of {', '.join(fit['unserved'])} are"
+    short = "the CPU runs out" if fit["out_of_cores"] else f"that fails for {' and '.join(fit['unserved'])}"
     yield f"With {streams + 1}, {short}."
     if fit["streams_ignoring_others"] > streams:
         yield f"If only {model} has to be served, {fit['streams_ignoring_others']} fit."
