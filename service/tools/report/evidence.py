@@ -29,6 +29,10 @@ def verdict(slowed: Slowed) -> Verdict:
     return judge(slowed.slowdown) if slowed.timing.runs >= LEAST_RUNS else "unclear"
 
 
+def is_noisy(slowed: Slowed) -> bool:
+    return slowed.slowdown.is_wide or verdict(slowed) == "unclear"
+
+
 def was_throttled(*timings: RunTimes) -> bool:
     return any(timing.throttled_repeats for timing in timings)
 

@@ -7,7 +7,7 @@ import numpy as np
 from service.admission.priors import SlowdownPriors
 from service.models.profiles import Interval, Part, Profile, ReplicaProfile, Slowed, Together, UnderLoad
 from service.tools.profiler.intervals import rounded
-from service.tools.report.evidence import dram_share, verdict, was_throttled
+from service.tools.report.evidence import dram_share, is_noisy, verdict, was_throttled
 
 Basis = Literal["measured", "estimated", "simulated"]
 AnySlowed = TypeVar("AnySlowed", bound=Slowed)
@@ -75,6 +75,7 @@ class MixThroughput(Part):
     labels: tuple[str, ...]
     work: float  # the sum of their speeds; taking turns gives 1
     runs_per_s: float  # of all of them
+    noisy: bool
 
 
 class Figures(Part):
@@ -116,7 +117,7 @@ class Figures(Part):
 
     @property
     def is_noisy(self) -> bool:
-        return any(mix.slowdown.is_wide or mix in entry.unclear for entry in self.replicas for mix in entry.together)
+        return any(is_noisy(mix) for entry in self.replicas for mix in entry.together)
 
     @property
     def peak_basis(self) -> Basis:
@@ -201,17 +202,16 @@ def _cause(mix: Together, others_gbps: float, loads: list[UnderLoad], control: S
 
 
 def _mixes(replicas: tuple[ReplicaFigures, ...]) -> tuple[MixThroughput, ...]:
-    """Those in which every slowdown is known well enough to add them up."""
     members: dict[tuple[str, ...], list[Together]] = {}
     for mix in (mix for entry in replicas for mix in entry.together):
-        if verdict(mix) != "unclear" and not mix.slowdown.is_wide:
-            labels = tuple(entry.label for entry in replicas if entry.label in (mix.victim, *mix.beside))
-            members.setdefault(labels, []).append(mix)
+        labels = tuple(entry.label for entry in replicas if entry.label in (mix.victim, *mix.beside))
+        members.setdefault(labels, []).append(mix)
     return tuple(
         MixThroughput(
             labels=labels,
             work=rounded(sum(1 / mix.slowdown.value for mix in mixes)),
             runs_per_s=rounded(sum(1000 / mix.timing.mean_ms.value for mix in mixes)),
+            noisy=any(map(is_noisy, mixes)),
         )
         for labels, mixes in members.items()
         if len(mixes) == len(labels) > 1

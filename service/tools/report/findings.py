@@ -70,9 +70,11 @@ def _slowdowns(figures: Figures) -> Iterator[str]:
         yield f"{listed(spared)} {'is' if len(spared) == 1 else 'are'} not slowed beyond noise."
     if unclear := [entry.name for entry in unharmed if entry.unclear]:
         yield f"For {listed(unclear)} it is too noisy to tell."
-    if (fullest := figures.fullest_mix) and fullest.work >= WORTH_ACTING:
+    if not (fullest := figures.fullest_mix) or fullest.noisy:
+        return
+    if fullest.work >= WORTH_ACTING:
         yield f"Running at once still does {fullest.work:.2f} times the work of taking turns."
-    elif fullest:
+    else:
         yield f"Running at once gains little or nothing: it does {fullest.work:.2f} times the work of taking turns."
 
 

@@ -14,7 +14,7 @@ from service.tools.report.advice import (
     profile_again,
     use_policy,
 )
-from service.tools.report.evidence import LEAST_RUNS, verdict
+from service.tools.report.evidence import LEAST_RUNS, is_noisy
 from service.tools.report.figures import WORTH_ACTING, Figures, ReplicaFigures
 from service.tools.report.words import bandwidth, counted, factor, listed, longer, number, round_up, setting
 
@@ -148,7 +148,7 @@ def _useless_dla(figures: Figures) -> Iterator[Advice]:
         replicas = [entry for entry in figures.replicas if entry.model == gpu.model]
         cores = [entry for entry in replicas if entry.device.startswith("dla")]
         labels = {entry.label for entry in (gpu, *cores)}
-        mix = next((mix for mix in figures.mixes if set(mix.labels) == labels), None)
+        mix = next((mix for mix in figures.mixes if set(mix.labels) == labels and not mix.noisy), None)
         if mix and (total := mix.runs_per_s) < WORTH_ACTING * (alone := gpu.runs_per_s):
             yield Advice(
                 title=f"Take {gpu.model} off the DLA, unless power matters",
@@ -173,7 +173,7 @@ def _longer_profile(figures: Figures) -> Iterator[Advice]:
     others = [slowed for entry in figures.replicas for slowed in (*entry.loads[-1:], entry.control) if slowed]
     if few := [each for each in (*mixes, *others) if each.timing.runs < LEAST_RUNS]:
         evidence = f"One slowdown rests on only {counted(few[0].timing.runs, 'run')}."
-    elif wide := [each.slowdown for each in (*mixes, *others) if each.slowdown.is_wide or verdict(each) == "unclear"]:
+    elif wide := [each.slowdown for each in (*mixes, *others) if is_noisy(each)]:
         evidence = f"One slowdown is known only to lie between {factor(wide[0].low)} and {factor(wide[0].high)}."
     else:
         return

@@ -114,9 +114,7 @@ def test_cameras_fit_only_while_every_model_is_served(run):
     fit, busy = answer["fit"], answer["models"]["busy"]
     assert (fit["streams"], fit["unserved"], fit["out_of_cores"]) == (4, ["busy"], False)
     assert busy["on_time"] >= 0.99 * busy["offered"] and fit["streams_ignoring_others"] >= 7
-    assert "With 5, that fails for busy." in " ".join(
-        run(CAMERA + second, "--fit", "camera", as_json=False).split()
-    )
+    assert "With 5, that fails for busy." in " ".join(run(CAMERA + second, "--fit", "camera", as_json=False).split())
 
 
 def test_cameras_fit_only_while_the_cpu_keeps_up(run):
