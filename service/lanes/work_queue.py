@@ -1,8 +1,10 @@
 """The jobs inside a lane, and which to work on next. The caller holds the lock."""
 
 import bisect
+import itertools
+import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -23,6 +25,7 @@ class WorkItem:
     model: LoadedModel
     options: Options
     urgency: tuple[int, float, int]
+    rank: tuple[float, ...]  # granted jobs first, in the order of their grants, and then the others by urgency
     granted: bool = False
     in_hand: bool = False  # a host thread is preparing or loading it
     dropped: bool = False
@@ -32,7 +35,20 @@ class WorkItem:
     started: float = 0.0
 
 
-_by_urgency = attrgetter("urgency")
+_by_urgency, _by_rank = attrgetter("urgency"), attrgetter("rank")
+
+
+@dataclass(slots=True)
+class _ModelQueue:
+    waiting: list[WorkItem] = field(default_factory=list)  # by urgency
+    # Those of them that a host thread could take, by rank.
+    to_prepare: list[WorkItem] = field(default_factory=list)
+    to_load: list[WorkItem] = field(default_factory=list)
+
+    def list_of(self, item: WorkItem) -> list[WorkItem] | None:
+        if item.in_hand or item.slot is not None:
+            return None
+        return self.to_prepare if item.prepared is None else self.to_load
 
 
 class WorkQueue:
@@ -42,25 +58,34 @@ class WorkQueue:
         self.waiting: dict[int, WorkItem] = {}  # not yet on the device
         self.ran: deque[WorkItem] = deque()  # off the device, with outputs to read
         self.decoding: list[int] = []  # the priorities of the jobs in the decoders, ascending
-        self._by_model: dict[str, list[WorkItem]] = {}  # by urgency
+        self._queues: dict[LoadedModel, _ModelQueue] = {}
         self._granted: list[WorkItem] = []
         self._unasked: list[WorkItem] = []  # prepared and without a grant, for which the front has not been asked
+        self._grant_numbers = itertools.count()
         self._decoders = decoders
 
     def add(self, job: SubmitJob, model: LoadedModel) -> None:
         urgency = job.priority, job.deadline, job.id
-        item = self.waiting[job.id] = WorkItem(job, model, unpack_options(job.options), urgency)
-        bisect.insort(self._by_model.setdefault(job.model, []), item, key=_by_urgency)
+        item = self.waiting[job.id] = WorkItem(job, model, unpack_options(job.options), urgency, urgency)
+        queue = self._queues.get(model) or self._queues.setdefault(model, _ModelQueue())
+        bisect.insort(queue.waiting, item, key=_by_urgency)
+        bisect.insort(queue.to_prepare, item, key=_by_rank)
 
     def grant(self, item: WorkItem) -> None:
-        item.granted = True
+        item.granted, item.rank = True, (-math.inf, next(self._grant_numbers))
         self._granted.append(item)
+        if items := self._queues[item.model].list_of(item):
+            items.remove(item)
+            bisect.insort(items, item, key=_by_rank)
         if item in self._unasked:
             self._unasked.remove(item)
 
     def remove(self, item: WorkItem) -> None:
         del self.waiting[item.job.id]
-        self._by_model[item.job.model].remove(item)
+        queue = self._queues[item.model]
+        queue.waiting.remove(item)
+        if items := queue.list_of(item):
+            items.remove(item)
         if item.granted:
             self._granted.remove(item)
         elif item in self._unasked:
@@ -81,42 +106,48 @@ class WorkQueue:
 
     def next_for_host(self) -> WorkItem | None:
         """The job to prepare or, where it is prepared, to load."""
-        best = self._first_workable(self._granted)
-        if best is None:
-            for items in self._by_model.values():
-                item = self._first_workable(items[: self._decoders + _DECODE_AHEAD])
-                if item is not None and (best is None or item.urgency < best.urgency):
+        best = None
+        for model, queue in self._queues.items():
+            if queue.to_load and model.free_slots:
+                item = queue.to_load[0]
+                # The last slot is kept for a granted job, which would otherwise wait behind held ones for ever.
+                if (item.granted or len(model.free_slots) > 1) and (best is None or item.rank < best.rank):
                     best = item
+            if queue.to_prepare and (first := self._next_to_prepare(queue)):
+                best = first if best is None or first.rank < best.rank else best
         return best
 
     def take(self, item: WorkItem) -> None:
         item.in_hand = True
         if item.prepared is None:
+            self._queues[item.model].to_prepare.remove(item)
             bisect.insort(self.decoding, item.job.priority)
         else:
+            self._queues[item.model].to_load.remove(item)
             item.slot = item.model.free_slots.pop()
 
     def put_back(self, item: WorkItem) -> None:
         item.in_hand = False
         if item.slot is None:
             self.decoding.remove(item.job.priority)
-            if not (item.granted or item.dropped):
-                self._unasked.append(item)
+            if not item.dropped:
+                bisect.insort(self._queues[item.model].to_load, item, key=_by_rank)
+                if not item.granted:
+                    self._unasked.append(item)
 
     def release_slot(self, item: WorkItem) -> None:
         if item.slot is not None:
             item.model.free_slots.append(item.slot)
             item.slot = None
 
-    def _first_workable(self, items: list[WorkItem]) -> WorkItem | None:
-        decoding, decoders = self.decoding, self._decoders
-        for item in items:
-            if item.in_hand or item.slot is not None:
-                continue
-            if item.prepared is None:
-                if len(decoding) < decoders or item.job.priority < decoding[decoders - 1]:
-                    return item
-            # The last slot is kept for a granted job, which would otherwise wait behind held ones for ever.
-            elif len(item.model.free_slots) > (0 if item.granted else 1):
-                return item
+    def _next_to_prepare(self, queue: _ModelQueue) -> WorkItem | None:
+        item: WorkItem | None = queue.to_prepare[0]
+        if len(self.decoding) >= self._decoders:
+            busy_with = self.decoding[self._decoders - 1]
+            if queue.waiting[0].job.priority >= busy_with:
+                return None
+            item = next((each for each in queue.to_prepare if each.job.priority < busy_with), None)
+        ahead = self._decoders + _DECODE_AHEAD
+        if item is None or item.granted or len(queue.waiting) <= ahead or item.urgency < queue.waiting[ahead].urgency:
+            return item
         return None

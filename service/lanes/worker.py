@@ -173,12 +173,14 @@ class Worker:
         if ending is None and item.slot is None:
             self._progress.report(now, PREPARED, item.job.id, item.prepare_s)
         with self._lock:
+            was_dropped = item.dropped
+            if ending is not None and not was_dropped:
+                self._end_unrun(item, ending)
             self._work.put_back(item)
             if item.dropped:
                 self._work.release_slot(item)
-                self._channel.send(Released(item.job.id))
-            elif ending is not None:
-                self._end_unrun(item, ending)
+                if was_dropped:
+                    self._channel.send(Released(item.job.id))
             elif not item.granted:
                 self._ask_if_starved()
             elif item.slot is not None:
