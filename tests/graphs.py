@@ -16,6 +16,7 @@ class Graph:
         self.random = np.random.default_rng(seed)
         self.opset = opset
         self.nodes, self.inputs, self.constants = [], [], []
+        self.declared = {}  # outputs whose type cannot be inferred
 
     def input(self, name, shape, dtype=np.float32):
         self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
@@ -45,9 +46,11 @@ class Graph:
         return self.add("Mul", x, self.add("Sigmoid", x), name=name)
 
     def save(self, path, outputs, metadata=None, external=False):
-        values = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        values = [self.declared.get(name) or helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, values, self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=8)
+        opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in self.nodes} - {""}]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
         model = onnx.shape_inference.infer_shapes(model)
         helper.set_model_props(model, metadata or {})
         onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data", size_threshold=256)

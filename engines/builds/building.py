@@ -51,7 +51,9 @@ def build_artifact(
 
     planned = store.entry("plans", keys.of_plan(), plan, progress)
     folder = store.entry(kind, keys.of_build(planned), build, progress)
-    return Artifact(plan=Plan.load(folder), folder=folder, first_release_key=keys.of_first_release())
+    return Artifact(
+        plan=Plan.load(folder), folder=folder, first_release_key=keys.of_first_release(), sha256=keys.sha256
+    )
 
 
 def timing_cache_path(store: Store, machine: Mapping[str, str]) -> Path:

@@ -1,19 +1,21 @@
 """ONNX in, plan out."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
 from engines.core.devices import DeviceKind
 from engines.core.errors import BuildError, DoesNotFitDla, ModelError
-from engines.core.plan import DEVICE_GRAPH_FILE, TAIL_GRAPH_FILE, BuildConfig, Plan
+from engines.core.plan import DEVICE_GRAPH_FILE, OWN_OUTPUTS_GRAPH_FILE, TAIL_GRAPH_FILE, BuildConfig, Plan, TensorSpec
 from engines.graph import layouts
 from engines.graph.costs import total_multiply_adds, traffic_bytes
 from engines.graph.folding import load_network
 from engines.graph.int8 import Quantisation, quantise
-from engines.graph.network import Network, Runner
+from engines.graph.network import Network, Runner, probe_inputs
 from engines.graph.opsets import TENSORRT_OPSET, lower_opset
+from engines.graph.outputs import continued
 from engines.graph.partition import NOT_WORTH_CROSSING, Cut, cut_for_dla
 from engines.graph.rewrites import rewrite_for_dla
 from engines.tasks.recognition import read_task
@@ -47,12 +49,17 @@ def make_plan(
     if reason := poor_fit(plan, cut):
         raise DoesNotFitDla(f"{build_config.path} does not fit the DLA: {reason}")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / DEVICE_GRAPH_FILE).write_bytes(cut.device.to_model().SerializeToString())
     if cut.tail:
         Runner(cut.tail)  # an operator that ONNX Runtime lacks is better found before a long build than after it
-        (folder / TAIL_GRAPH_FILE).write_bytes(cut.tail.to_model().SerializeToString())
-    else:
-        (folder / TAIL_GRAPH_FILE).unlink(missing_ok=True)
+    for file, graph in (
+        (DEVICE_GRAPH_FILE, cut.device),
+        (TAIL_GRAPH_FILE, cut.tail),
+        (OWN_OUTPUTS_GRAPH_FILE, cut.own_tail),
+    ):
+        if graph:
+            (folder / file).write_bytes(graph.to_model().SerializeToString())
+        else:
+            (folder / file).unlink(missing_ok=True)
     plan.save(folder)
     return plan
 
@@ -66,11 +73,20 @@ def draft_plan(
         raise ModelError('The DLA has no FP32. Set precision to "fp16" or "int8", or use another device.')
     network, lifted = load_network(build_config)
     lower_opset(network)
-    interpretation = read_task(network, build_config)
-    task, cut, notes = TASKS[interpretation.task], Cut(network), []
+    network, interpretation = read_task(network, build_config)
+    task, model, evidence = TASKS[interpretation.task], interpretation.model, interpretation.evidence
+    interpretation = task.end_for(network, interpretation, target)
+    cut, notes = Cut(network), rewrite_for_dla(network) if target == "dla" else []
+    uncut = network.copy()
     if target == "dla":
-        notes = rewrite_for_dla(network)
         cut, interpretation = task.cut_for_dla(network, interpretation, partial(_cut, rejected=rejected))
+    own_outputs: tuple[TensorSpec, ...] = ()
+    if model and network.outputs != model.planes.network.outputs:
+        whole = model.planes.network
+        rest = continued(uncut, whole, uncut.outputs, whole.outputs)
+        own_tail = rest.between([*network.outputs, *network.inputs], whole.outputs)
+        if own_outputs := _output_specs(own_tail):
+            cut = replace(cut, own_tail=own_tail)
     device = cut.device
     if (stuck := lower_opset(device)) and target != "cpu":
         notes.append(
@@ -96,19 +112,29 @@ def draft_plan(
         task=interpretation.task,
         decoding=interpretation.decoding,
         image=interpretation.image,
-        model_inputs=tuple(layouts.linear(network, name) for name in network.inputs),
+        model_inputs=(model.own_input,) if model else tuple(layouts.linear(network, name) for name in network.inputs),
+        channels_last=bool(model and model.planes.channels_last),
         inputs=inputs,
         outputs=outputs,
         tail_inputs=tuple(cut.tail.inputs) if cut.tail else (),
         results=tuple(layouts.linear(network, name) for name in cut.tail.outputs) if cut.tail else outputs,
+        own_outputs=own_outputs,
         head=interpretation.head,
+        grid=interpretation.grid,
+        table=None if interpretation.grid else interpretation.table,
+        nms=interpretation.nms,
+        prototypes=interpretation.prototypes,
+        keypoint_shape=interpretation.keypoint_shape,
         class_count=interpretation.class_count,
         labels=interpretation.labels,
         scales=int8.scales,
         fp16_nodes=int8.fp16_nodes,
+        reading=tuple(evidence.reading),
+        assumed=tuple(evidence.assumed),
+        question=interpretation.question,
         moved=cut.moved,
         rewrites=(*notes, *int8.notes),
-        warnings=tuple(warnings),
+        warnings=(*evidence.warnings, *warnings),
         device_macs=device_macs,
         total_macs=total_macs,
         traffic_bytes=traffic_bytes(device, lambda node: 2 if node.name in int8.fp16_nodes else value_bytes),
@@ -129,6 +155,18 @@ def poor_fit(plan: Plan, cut: Cut) -> str | None:
     if any("Quant" in moved.op or moved.op.startswith("QLinear") for moved in cut.moved):
         advice += ', or give the unquantised export with precision = "int8"'
     return f"{cause}. {advice}."
+
+
+def _output_specs(own_tail: Network) -> tuple[TensorSpec, ...]:
+    """None where those layers do not run on the CPU, as TensorRT's plugins do not. The results then stand in."""
+    try:
+        values = Runner(own_tail)(probe_inputs(own_tail))
+    except ModelError:
+        return ()
+    return tuple(
+        TensorSpec(name=name, shape=own_tail.shapes.get(name, (-1,) * array.ndim), dtype=array.dtype.name)
+        for name, array in values.items()
+    )
 
 
 def _enough(device_macs: int, total_macs: int) -> bool:

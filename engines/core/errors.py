@@ -11,6 +11,10 @@ class ModelError(AbreastError):
     """The model file, or what the user said about it, cannot be used."""
 
 
+class Unsettled(ModelError):
+    """The file does not tell how to read the model for images. The text names the setting that would."""
+
+
 class DoesNotFitDla(ModelError):
     """Too little of the model can run on the DLA. The other devices can still run it."""
 

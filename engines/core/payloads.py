@@ -26,7 +26,7 @@ class RawFrame:
 
 @dataclass(frozen=True)
 class Tensors:
-    """The inputs or the outputs of a model whose task is "raw"."""
+    """A model's own inputs or outputs."""
 
     arrays: dict[str, Array]
 
@@ -71,6 +71,21 @@ class Detections(ImageResult):
     boxes: Array  # N x 4 float32: x1, y1, x2, y2
     scores: Array
     class_ids: Array
+
+
+@dataclass(frozen=True)
+class Segments(Detections):
+    masks: list[str]  # COCO's compressed run lengths, each over the whole image
+
+
+@dataclass(frozen=True)
+class Poses(Detections):
+    keypoints: Array  # N x points x 3 float32: x, y, score
+
+
+@dataclass(frozen=True)
+class FeatureMaps(ImageResult):
+    arrays: dict[str, Array]  # the model's own outputs
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,25 @@
 Plain data with no ONNX import, so that the front and the lanes can read plans cheaply.
 """
 
+from operator import truediv
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from engines.core.devices import DeviceKind
 
 Precision = Literal["fp32", "fp16", "int8"]
-TaskName = Literal["detect", "classify", "raw"]
+TaskName = Literal["detect", "segment", "pose", "classify", "features", "raw"]
+OutputForm = Literal["yolov5", "yolov8", "yolox", "darknet", "yolov5_face", "corners", "corners_scores"]
+Fit = Literal["letterbox", "top_left", "stretch", "crop"]
 Layout = Literal["linear", "hwc", "dla_linear", "dla_hwc4", "chw16", "chw32"]
 Decoding = Literal[
     "yolo_head",  # raw logits of the head convolutions, described by Plan.head
     "yolo_rows",  # 1 x N x (5 + classes): centre x, centre y, width, height, objectness, class scores
     "yolo_columns",  # 1 x (4 + classes) x N: the same without objectness, as anchor-free heads give
+    "box_table",  # any other rows of boxes. Plan.table describes all three
+    "grid_head",  # raw values of an anchor-free head's convolutions, described by Plan.grid
     "logits",
     "probabilities",
     "raw",
@@ -28,18 +33,39 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 PLAN_FILE = "plan.json"
 DEVICE_GRAPH_FILE = "device.onnx"
 TAIL_GRAPH_FILE = "tail.onnx"
+OWN_OUTPUTS_GRAPH_FILE = "own_outputs.onnx"  # from the results to the outputs that the model's file has
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Preprocess(Record):
-    """A classifier's recipe as the user gives it. What is left out follows the usual ImageNet recipe."""
+def _lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
 
+
+def _fraction(value: object) -> object:
+    """TOML has no arithmetic, so 1/255 comes as text."""
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    try:
+        return truediv(*map(float, value.split("/", 1)))
+    except (ValueError, ZeroDivisionError):
+        return value
+
+
+AnyCase = BeforeValidator(_lower_case)
+
+
+class Preprocess(Record):
+    """How an image becomes the input, as the user gives it. What is left out is read from the model, or assumed."""
+
+    fit: Annotated[Fit | None, AnyCase] = None
     resize: Side | None = None
     crop: Side | None = None
-    interpolation: Literal["nearest", "bilinear", "bicubic"] | None = None
+    interpolation: Annotated[Literal["nearest", "bilinear", "bicubic"] | None, AnyCase] = None
+    channels: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None
+    scale: Annotated[Positive | None, BeforeValidator(_fraction)] = None
     mean: tuple[Finite, Finite, Finite] | None = None
     std: tuple[Positive, Positive, Positive] | None = None
 
@@ -48,6 +74,8 @@ class BuildConfig(Record):
     path: Path
     precision: Precision = "fp16"
     task: TaskName | None = None
+    output: OutputForm | None = None
+    label_count: int | None = None  # of the user's label file, which may tell what the graph does not
     input_size: tuple[Side, Side] | None = None  # height and width, for a dynamic export
     anchors: tuple[tuple[Positive, ...], ...] | None = None  # w, h, w, h... in pixels, a level each, finest first
     preprocess: Preprocess | None = None
@@ -64,16 +92,24 @@ class TensorSpec(Record):
 
 
 class ImageInput(Record):
-    """How an upright RGB image becomes the model's input: fitted, then (pixel / 255 - mean) / std."""
+    """How an upright image becomes the model's input: fitted, then (pixel * scale - mean) / std."""
 
     height: int
     width: int
     channels: Literal[1, 3] = 3
-    fit: Literal["letterbox", "crop"]
+    bgr: bool = False  # the order of the model's channels, and so of mean and std
+    fit: Fit
     resize: int | None = None  # "crop" only: the shorter side before the centre is cut out
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    antialias: bool = False  # for "stretch"; "crop" always does
+    scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+    def as_setting(self) -> Preprocess:
+        fields = self.model_dump(include={"fit", "resize", "interpolation", "scale"})
+        mean, std = (self.mean * 3)[:3], (self.std * 3)[:3]
+        return Preprocess.model_validate(fields | {"channels": "bgr" if self.bgr else "rgb", "mean": mean, "std": std})
 
 
 class YoloLevel(Record):
@@ -84,6 +120,48 @@ class YoloLevel(Record):
 
 class YoloHead(Record):
     levels: tuple[YoloLevel, ...]  # finest first
+    formula: Literal["yolov5", "darknet"] = "yolov5"
+    skipped: int = 0  # fields between the objectness and the classes: a face's landmarks
+
+
+class GridLevel(Record):
+    """Names of results, each 1 x fields x H x W."""
+
+    stride: float
+    boxes: str
+    scores: str
+    objectness: str | None = None
+    extras: str | None = None  # mask coefficients or key points
+
+
+class GridHead(Record):
+    """One box a cell: four distances from its centre, each a number or a distribution, or YOLOX's offsets."""
+
+    levels: tuple[GridLevel, ...]  # in the order of the model's own rows
+    formula: Literal["distances", "offsets"]
+    bins: tuple[float, ...] = ()  # the distance that each bin stands for, where they are distributions
+    keypoint_formula: tuple[float, float] | None = None  # a and b of (a * value + b + cell) * stride
+
+
+class Columns(Record):
+    """Some columns of a result that has a row for each box, or if `transposed` a column."""
+
+    tensor: str
+    rows: int
+    start: int
+    stop: int
+    transposed: bool = False
+
+
+class BoxTable(Record):
+    boxes: Columns
+    form: Literal["centres", "corners", "offsets"] = "centres"  # "offsets" are YOLOX's, from each cell of `strides`
+    strides: tuple[int, ...] = ()
+    unit: tuple[float, float] = (1, 1)  # pixels in x and y for a value of 1
+    objectness: Columns | None = None
+    scores: Columns  # one a class, or a single one with `class_numbers`
+    class_numbers: Columns | None = None
+    extras: Columns | None = None  # mask coefficients or key points
 
 
 class MovedNode(Record):
@@ -106,16 +184,26 @@ class Plan(Record):
     task: TaskName
     decoding: Decoding
     image: ImageInput | None  # None for the task "raw"
-    model_inputs: tuple[TensorSpec, ...]  # what a caller supplies
+    model_inputs: tuple[TensorSpec, ...]  # what a caller supplies in place of an image
+    channels_last: bool = False  # of an image among them
     inputs: tuple[TensorSpec, ...]  # of the device's graph, as the device reads them; named as in model_inputs
     outputs: tuple[TensorSpec, ...]  # of the device's graph, as the device writes them
     tail_inputs: tuple[str, ...] = ()  # names from outputs and model_inputs; empty where there is no tail
-    results: tuple[TensorSpec, ...]  # the tail's outputs, else the device's; an image task decodes the first
+    results: tuple[TensorSpec, ...]  # the tail's outputs, else the device's
+    own_outputs: tuple[TensorSpec, ...] = ()  # the file's, where they are not the results; a side of -1 varies
     head: YoloHead | None = None
+    grid: GridHead | None = None
+    table: BoxTable | None = None
+    nms: bool = True  # false for a detector that was trained to need none
+    prototypes: str | None = None  # a segmenter's result from which its masks are mixed
+    keypoint_shape: tuple[int, int] | None = None  # how many points, and 2 values each or, with a score, 3
     class_count: int = 0
     labels: tuple[str, ...] | None = None
     scales: dict[str, float] = {}  # INT8: by tensor name in the device's graph
     fp16_nodes: tuple[str, ...] = ()  # INT8: nodes that stay FP16
+    reading: tuple[str, ...] = ()  # how the model is read, and on what evidence; a sentence each
+    assumed: tuple[str, ...] = ()  # the same where the file does not tell
+    question: str | None = None  # why what looks like a detector takes no images, and the setting that it needs
     moved: tuple[MovedNode, ...] = ()
     rewrites: tuple[str, ...] = ()  # a sentence each
     warnings: tuple[str, ...] = ()  # what the user should hear at every start
@@ -137,6 +225,7 @@ class Artifact(Record):
     plan: Plan
     folder: Path  # the plan, its graphs and what the builder made of them
     first_release_key: str | None = None
+    sha256: str | None = None  # of the model's file
 
     @property
     def key(self) -> str:

@@ -16,6 +16,8 @@ from engines.core.tensors import Array
 from engines.gpu.manifest import SCORE_COLUMN, Binding
 
 SHORTLIST_ROWS = 512
+# These keep their float input, since programs also send them tensors that no 8-bit image gives.
+_FLOAT_TASKS = ("segment", "pose", "features")
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def wrap_graph(model: onnx.ModelProto, plan: Plan) -> WrappedGraph:
     inputs = tuple(Binding(tensor=spec.name, spec=spec) for spec in plan.inputs)
     outputs = tuple(Binding(tensor=spec.name, spec=spec) for spec in plan.outputs)
     shortlist: tuple[Binding, ...] = ()
-    if plan.image is not None:
+    if plan.image is not None and plan.task not in _FLOAT_TASKS:
         inputs = (_take_pixels(editor, plan.inputs[0], plan.image), *inputs[1:])
     if plan.head is not None:
         if plan.precision != "fp32":
@@ -86,8 +88,8 @@ def _take_pixels(editor: _Editor, spec: TensorSpec, image: ImageInput) -> Bindin
     floats = editor.node("Cast", pixels, to=TensorProto.FLOAT)  # TensorRT lets nothing else read a uint8 tensor
     planes = editor.node("Transpose", floats, perm=(0, 3, 1, 2))
     if mean.any():
-        planes = editor.node("Sub", planes, mean * np.float32(255))
-    editor.node("Mul", planes, np.float32(1 / 255) / std, outputs=(spec.name,))
+        planes = editor.node("Sub", planes, mean * np.float32(1 / image.scale))
+    editor.node("Mul", planes, np.float32(image.scale) / std, outputs=(spec.name,))
     graph.node.extend(network)
     return Binding(tensor=pixels, spec=TensorSpec(name=spec.name, shape=spec.shape, dtype="uint8", layout="hwc"))
 

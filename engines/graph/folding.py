@@ -24,7 +24,8 @@ DETECTOR_SIDE = 640
 CLASSIFIER_SIDE = 224
 OLDEST_OPSET = 11  # from here on, Slice, Clip and Resize take the operands that the rules and rewrites read
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
-_SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "Compress"}
+NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}  # only TensorRT runs them
+SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "Compress", *NMS_PLUGINS}
 
 
 def load_network(build_config: BuildConfig) -> tuple[Network, dict[str, float]]:
@@ -213,24 +214,34 @@ def _raise_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     return raised
 
 
-def _complete_shapes(network: Network) -> None:
-    """Measures, in one run, the shapes that inference could not tell."""
+def _varying(network: Network) -> dict[str, str]:
+    """The tensors whose size depends on the data, each with the operator that makes it so."""
     varying: dict[str, str] = {}
     for node in network.nodes:
-        cause = node.op if node.op in _SIZED_BY_DATA else next((varying[n] for n in node.reads if n in varying), None)
+        cause = node.op if node.op in SIZED_BY_DATA else next((varying[n] for n in node.reads if n in varying), None)
         if cause:
             varying.update((name, cause) for name in node.outputs if name not in network.shapes)
+    return varying
+
+
+def _complete_shapes(network: Network) -> None:
+    """Measures, in one run, the shapes that inference could not tell."""
+    varying = _varying(network)
+    unknown = [name for name in network.producers() if name not in network.shapes and name not in varying]
+    if unknown:
+        for name, values in Runner(network.between(network.inputs, unknown))(probe_inputs(network)).items():
+            if isinstance(values, np.ndarray):
+                network.shapes[name], network.dtypes[name] = values.shape, values.dtype
+    for name in (*network.inputs, *(name for name in network.outputs if name not in varying)):
+        if name not in network.shapes or network.dtypes[name].kind not in "fiub" or not network.size(name):
+            raise ModelError(f"{name} is not a tensor of numbers. Export the model with such inputs and outputs only.")
+
+
+def require_fixed_outputs(network: Network) -> None:
+    varying = _varying(network)
     for name in network.outputs:
         if name in varying:
             raise ModelError(
                 f"The size of the output {name} depends on the data ({varying[name]}), and engines have fixed buffers. "
                 "Export the model without that step; Abreast does a detector's NMS itself."
             )
-    unknown = [name for name in network.producers() if name not in network.shapes and name not in varying]
-    if unknown:
-        for name, values in Runner(network.between(network.inputs, unknown))(probe_inputs(network)).items():
-            if isinstance(values, np.ndarray):
-                network.shapes[name], network.dtypes[name] = values.shape, values.dtype
-    for name in (*network.inputs, *network.outputs):
-        if name not in network.shapes or network.dtypes[name].kind not in "fiub" or not network.size(name):
-            raise ModelError(f"{name} is not a tensor of numbers. Export the model with such inputs and outputs only.")

@@ -156,7 +156,8 @@ def _bounded_scales(network: Network, objective: Objective, groups: Sequence[Gro
     """For groups whose range is known without a measurement: images, and what a sigmoid or tanh gives."""
     bounds = {node.outputs[0]: 1.0 for node in network.nodes if node.op in ("Sigmoid", "Tanh")}
     if image := objective.image:
-        bounds[network.inputs[0]] = max(max(abs(m), abs(1 - m)) / s for m, s in zip(image.mean, image.std, strict=True))
+        ends = (abs(end - m) / s for m, s in zip(image.mean, image.std, strict=True) for end in (0, 255 * image.scale))
+        bounds[network.inputs[0]] = max(ends)
     return {
         name: max(bounds[source] for source in group.sources) / STEPS
         for group in groups

@@ -20,6 +20,7 @@ class Cut:
     device: Network
     tail: Network | None = None
     moved: tuple[MovedNode, ...] = ()
+    own_tail: Network | None = None  # from the results to the outputs of the model's file, where they differ
 
 
 def cut_for_dla(network: Network, rejected: Mapping[str, str]) -> Cut:

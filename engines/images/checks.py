@@ -8,11 +8,10 @@ from engines.core.plan import Plan, TensorSpec
 def check_payload(payload: Payload, plan: Plan) -> None:
     """Raises InputError. An encoded image's own bytes are left to `read_header` and the decoder."""
     if isinstance(payload, Tensors):
-        if plan.image is not None:
-            raise InputError("This model takes an image, not tensors. Send an image file or a raw frame.", "bad_tensor")
         _check_tensors(payload, plan.model_inputs)
     elif plan.image is None:
-        raise InputError(f"This model takes tensors, not an image. Send {_describe(plan.model_inputs)}.", "bad_tensor")
+        remedy = plan.question or f"Send {describe_tensors(plan.model_inputs)}."
+        raise InputError(f"This model takes tensors, not an image. {remedy}", "bad_tensor")
     elif isinstance(payload, RawFrame):
         _check_frame(payload)
 
@@ -36,15 +35,15 @@ def _check_frame(frame: RawFrame) -> None:
 def _check_tensors(tensors: Tensors, specs: tuple[TensorSpec, ...]) -> None:
     if tensors.arrays.keys() != {spec.name for spec in specs}:
         given = ", ".join(map(repr, tensors.arrays)) or "no input"
-        raise InputError(f"The request has {given}. Send {_describe(specs)}.", "bad_tensor")
+        raise InputError(f"The request has {given}. Send {describe_tensors(specs)}.", "bad_tensor")
     for spec in specs:
         array = tensors.arrays[spec.name]
         if array.shape != spec.shape or array.dtype != spec.dtype:
             raise InputError(
-                f"The input {spec.name!r} is {array.dtype} {list(array.shape)}. Send {_describe((spec,))}.",
+                f"The input {spec.name!r} is {array.dtype} {list(array.shape)}. Send {describe_tensors((spec,))}.",
                 "bad_tensor",
             )
 
 
-def _describe(specs: tuple[TensorSpec, ...]) -> str:
+def describe_tensors(specs: tuple[TensorSpec, ...]) -> str:
     return " and ".join(f"{spec.name!r} as {spec.dtype} {list(spec.shape)}" for spec in specs)

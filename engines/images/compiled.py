@@ -28,8 +28,8 @@ class CompiledWriter:
         if spec.layout != "dla_hwc4" or spec.dtype not in ("float16", "int8") or image.channels != 3:
             return None
         tables = value_tables(image, spec)
-        unsaturated = tables[0, : np.count_nonzero(tables[0] < 127) + 1]
-        gain = rounding_gain(unsaturated) if spec.dtype == "int8" and len(unsaturated) > 1 else 1 / 255 / image.std[0]
+        unsaturated, factor = tables[0, : np.count_nonzero(tables[0] < 127) + 1], image.scale / image.std[0]
+        gain = rounding_gain(unsaturated) if spec.dtype == "int8" and len(unsaturated) > 1 else factor
         if 0 < gain < 256:
             ramp = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)
             trial = TensorBuffer.allocate(spec.model_copy(update={"shape": (1, 3, 1, 256)}))
@@ -59,7 +59,7 @@ class CompiledPlaneWriter:
     def matching(cls, library: ctypes.CDLL, image: ImageInput, spec: TensorSpec) -> "CompiledPlaneWriter | None":
         has_one_factor = image.channels == 3 and not any(image.mean) and len(set(image.std)) == 1
         is_planar = spec.layout == "linear" and spec.dtype == "float32"
-        return cls(library, 1 / 255 / image.std[0]) if has_one_factor and is_planar else None
+        return cls(library, image.scale / image.std[0]) if has_one_factor and is_planar else None
 
     def write(self, fitted: FittedImage, buffer: TensorBuffer) -> None:
         address, planes, height, width, _, pitch, item = kernel_layout(buffer)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,6 +16,7 @@ from engines.images.memory import scratch
 
 CV_INTERPOLATIONS = {"nearest": cv2.INTER_NEAREST_EXACT, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 MAX_NEAREST_SIDE = 32767  # INTER_NEAREST_EXACT counts in 16.16 bits
+_PADDED = ("letterbox", "top_left")
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,20 @@ class FittedImage:
     """The part of a model's input that the picture covers. The border of a letterbox is not stored."""
 
     pixels: Array  # rows x columns x 3, or rows x columns for a grey model
-    bgr: bool
+    bgr: bool  # the first and last channel must be swapped for the model
     top: int
     left: int
     source_width: int
     source_height: int
+
+
+class Projection(NamedTuple):
+    """From the upright picture to the model's input: x * scale_x + border_x, and likewise y."""
+
+    scale_x: float
+    scale_y: float
+    border_x: float
+    border_y: float
 
 
 def fit_payload(payload: EncodedImage | RawFrame, image: ImageInput, *, reduced_decode: bool = False) -> FittedImage:
@@ -50,24 +61,33 @@ def fit_payload(payload: EncodedImage | RawFrame, image: ImageInput, *, reduced_
 
 def fit_scale(image: ImageInput, width: int, height: int) -> float:
     """Pixels of the model's input for each pixel of a picture of this size."""
-    if image.fit == "letterbox":
+    if image.fit in _PADDED:
         return min(image.width / width, image.height / height)
     return max((image.resize or 0) / min(width, height), image.width / width, image.height / height)
 
 
-def letterbox_of(fitted: FittedImage, image: ImageInput) -> tuple[float, float, float]:
-    """The scale, and the border in x and y, which is not rounded to whole pixels, as in YOLOv5 v7.0."""
+def projection_of(fitted: FittedImage, image: ImageInput, *, whole_border: bool = True) -> Projection:
+    """YOLOv5 v7.0 does not round a letterbox's border to the whole pixels that it has."""
     width, height = fitted.source_width, fitted.source_height
+    if image.fit == "stretch":
+        return Projection(image.width / width, image.height / height, 0, 0)
     scale = fit_scale(image, width, height)
-    return scale, (image.width - width * scale) / 2, (image.height - height * scale) / 2
+    if image.fit == "crop":
+        left, right = _centre_span(width * scale, image.width, width)
+        top, bottom = _centre_span(height * scale, image.height, height)
+        scale_x, scale_y = image.width / (right - left), image.height / (bottom - top)
+        return Projection(scale_x, scale_y, -left * scale_x, -top * scale_y)
+    if whole_border or image.fit == "top_left":
+        return Projection(scale, scale, fitted.left, fitted.top)
+    return Projection(scale, scale, (image.width - width * scale) / 2, (image.height - height * scale) / 2)
 
 
-def boxes_in_source(boxes: Array, fitted: FittedImage, image: ImageInput) -> Array:
-    """Undoes the letterbox for N x 4 corners."""
-    scale, *border = letterbox_of(fitted, image)
-    sides = (fitted.source_width, fitted.source_height)
-    corners: Array = np.minimum(np.maximum((boxes - np.array(border * 2)) / scale, 0), sides * 2)
-    return corners.astype(np.float32)
+def points_in_source(points: Array, fitted: FittedImage, projection: Projection) -> Array:
+    """Undoes the fit for an array whose last axis holds x, y or x1, y1, x2, y2, and keeps them in the picture."""
+    pairs = points.shape[-1] // 2
+    moved = (points - np.array(projection[2:] * pairs)) / np.array(projection[:2] * pairs)
+    inside: Array = np.minimum(np.maximum(moved, 0), (fitted.source_width, fitted.source_height) * pairs)
+    return inside.astype(np.float32)
 
 
 def _convert_nv12(planes: Array, rgb: Array, rows: slice, columns: slice) -> None:
@@ -79,14 +99,18 @@ def _convert_nv12(planes: Array, rgb: Array, rows: slice, columns: slice) -> Non
 
 
 def _fit(picture: Picture, image: ImageInput) -> FittedImage:
-    pixels = _scale_inside(picture, image) if image.fit == "letterbox" else _crop_centre(picture, image)
+    pixels = _crop_centre(picture, image) if image.fit == "crop" or image.antialias else _scale_inside(picture, image)
     if image.channels == 1:
         pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY if picture.bgr else cv2.COLOR_RGB2GRAY)
     top, left = (image.height - pixels.shape[0]) // 2, (image.width - pixels.shape[1]) // 2
-    return FittedImage(pixels, picture.bgr, top, left, picture.width, picture.height)
+    if image.fit == "top_left":
+        top = left = 0
+    return FittedImage(pixels, picture.bgr != image.bgr, top, left, picture.width, picture.height)
 
 
 def _inner_size(image: ImageInput, width: int, height: int) -> tuple[int, int]:
+    if image.fit == "stretch":
+        return image.width, image.height
     scale = fit_scale(image, width, height)
     return max(1, round(width * scale)), max(1, round(height * scale))
 
@@ -98,7 +122,7 @@ def _whole_step(image: ImageInput, stored: tuple[int, ...], width: int, height: 
     """
     columns, rows = _inner_size(image, width, height)
     step = stored[1] // columns
-    is_bilinear_letterbox = (image.fit, image.interpolation) == ("letterbox", "bilinear")
+    is_bilinear_letterbox = image.fit in _PADDED and image.interpolation == "bilinear"
     return step if is_bilinear_letterbox and stored[:2] == (step * rows, step * columns) else 0
 
 
@@ -121,6 +145,8 @@ def _crop_centre(picture: Picture, image: ImageInput) -> Array:
 
 def _centre_of(image: ImageInput, pixels: Array, width: int, height: int) -> tuple[tuple[slice, slice], scaling.Box]:
     """All that a crop reads, which is the centre and the filter's reach around it, and the centre's box in that."""
+    if image.fit == "stretch":
+        return np.s_[:, :], (0, 0, pixels.shape[1], pixels.shape[0])
     scale = fit_scale(image, width, height)
     left, right = _centre_span(width * scale, image.width, pixels.shape[1])
     top, bottom = _centre_span(height * scale, image.height, pixels.shape[0])

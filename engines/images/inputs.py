@@ -6,6 +6,7 @@ from functools import partial
 import cv2
 import numpy as np
 
+from engines.core.errors import InputError
 from engines.core.payloads import EncodedImage
 from engines.core.plan import ImageInput, TensorSpec
 from engines.core.tensors import Array, TensorBuffer, lane_count
@@ -31,6 +32,19 @@ def float_input(fitted: FittedImage, image: ImageInput) -> Array:
     tensor = np.empty(spec.shape, np.float32)
     InputWriter(image, spec).write(fitted, TensorBuffer(spec, tensor.reshape(-1).view(np.uint8)))
     return tensor
+
+
+def pixels_of(tensor: Array, image: ImageInput) -> Array:
+    """The inverse, to the nearest pixel values, for an engine that takes only those."""
+    mean, std = (np.array(values[: image.channels], np.float32)[:, None, None] for values in (image.mean, image.std))
+    pixels: Array = np.rint((tensor * std + mean) / np.float32(image.scale))
+    if not (pixels.min() >= 0 and pixels.max() <= 255):
+        raise InputError(
+            "On the GPU this model takes 8-bit pixels, and the tensor has values that no image gives. "
+            'Scale it as the model\'s `preprocess` in /v1/models says, or serve the model with task = "raw".',
+            "bad_tensor",
+        )
+    return pixels
 
 
 class InputWriter:
@@ -107,7 +121,7 @@ def value_tables(image: ImageInput, spec: TensorSpec) -> Array:
     if spec.dtype == "uint8":
         return pixels.astype(np.uint8)
     mean, std = (np.array(values[: image.channels])[:, None] for values in (image.mean, image.std))
-    values: Array = (pixels / 255 - mean) / std
+    values: Array = (pixels / (1 / image.scale) - mean) / std
     if spec.scale is not None:
         values = np.clip(np.rint(values / spec.scale), -128, 127)
     return values.astype(spec.dtype)

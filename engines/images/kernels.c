@@ -1,5 +1,5 @@
 /* The hot cases of pre- and post-processing. compiled.py and scaling.py check every size before a call.
- * The Python code in fitting.py, inputs.py, head.py, candidates.py, nms.py and results.py defines what comes out. */
+ * The Python code in fitting.py, inputs.py and engines/tasks/yolo defines what comes out. */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -264,16 +264,17 @@ typedef struct { /* [block][y][x][lane] of FP16 (item 2) or FP32 (item 4), with 
 } Level;
 
 typedef struct {
-    const float *geometry; /* 6 x positions, as in head.py */
+    const float *geometry; /* 6 x positions, as in head_reader.py, or NULL where candidates have their corners */
+    int64_t *kept_positions; /* room for max_det, or NULL */
     const uint8_t *wanted; /* a flag for each class, or NULL for all */
     int64_t positions, classes, multi_label, max_candidates, max_det, bytes_per_lone_read;
     float floor, conf, iou;
-    double scale, border[2], source[2]; /* the letterbox: x, then y */
+    double scale[2], border[2], source[2]; /* how the picture was fitted: x, then y */
 } Query;
 
 typedef struct {
     const Query *query;
-    float (*boxes)[4]; /* logits by position, filled only for candidates */
+    float (*boxes)[4]; /* logits or corners by position, filled only for candidates */
     uint64_t *keys, count; /* a score above the complement of position * classes + class: the greatest is the best */
 } Candidates;
 
@@ -318,6 +319,20 @@ static void consider(Candidates *found, int64_t position, const float *logits) {
     }
 }
 
+/* `count` channels of one cell. `stored` has room for them and two pixels more. */
+static void read_cell(const Level *level, const uint8_t *memory, int64_t cell, int64_t channel, int64_t count,
+                      uint8_t *stored, float *values) {
+    const int64_t lanes = level->lanes, item = level->item, lane = channel % lanes, pixel = lanes * item;
+    const int64_t block = level->height * level->pitch, y = cell / level->width, x = cell % level->width;
+    const uint8_t *in = memory + channel / lanes * block + y * level->pitch + x * pixel;
+    if (lanes == 1) {
+        widen(in, item, block / item, values, count);
+    } else {
+        for (int64_t b = 0; b * lanes < lane + count; b++) memcpy(stored + b * pixel, in + b * block, pixel);
+        widen(stored + lane * item, item, 1, values, count);
+    }
+}
+
 /* Uncached memory is only copied from: whole blocks for objectness, then whole pixels or, if that is cheaper, all. */
 static int search_level(Candidates *found, const Level *level, int64_t start) {
     const int64_t fields = BOX_FIELDS + found->query->classes, lanes = level->lanes, item = level->item;
@@ -343,15 +358,7 @@ static int search_level(Candidates *found, const Level *level, int64_t start) {
     if (level->uncached && count * span * found->query->bytes_per_lone_read > copy_size)
         memory = memcpy(copy, memory, copy_size);
     for (int64_t i = 0; i < count; i++) {
-        const int64_t channel = passing[i] / area * fields, cell = passing[i] % area, lane = channel % lanes;
-        const int64_t y = cell / level->width, x = cell % level->width;
-        const uint8_t *in = memory + channel / lanes * block + y * level->pitch + x * pixel;
-        if (lanes == 1) {
-            widen(in, item, block / item, values, fields);
-        } else {
-            for (int64_t b = 0; b * lanes < lane + fields; b++) memcpy(stored + b * pixel, in + b * block, pixel);
-            widen(stored + lane * item, item, 1, values, fields);
-        }
+        read_cell(level, memory, passing[i] % area, passing[i] / area * fields, fields, stored, values);
         consider(found, start + passing[i], values);
     }
     free(passing);
@@ -392,7 +399,8 @@ static int64_t select_boxes(Candidates *found, float *kept, float (*out)[6]) {
         sift_down(heap, left, 0);
         const uint32_t index = ~(uint32_t)key, position = index / query->classes;
         float box[6], *row = out[visible];
-        for (int axis = 0; axis < 2; axis++) {
+        memcpy(box, found->boxes[position], sizeof *found->boxes);
+        for (int axis = 0; axis < 2 && query->geometry; axis++) {
             const float *logits = found->boxes[position] + axis;
             const float *geometry = query->geometry + axis * query->positions + position;
             const float centre = sigmoid(logits[0]) * geometry[0] + geometry[4 * query->positions];
@@ -406,23 +414,28 @@ static int64_t select_boxes(Candidates *found, float *kept, float (*out)[6]) {
         for (int i = 0; i < 6; i++) kept[i * query->max_det + count] = box[i];
         count++;
         for (int i = 0; i < 4; i++)
-            row[i] = lesser(greater((box[i] - query->border[i % 2]) / query->scale, 0), query->source[i % 2]);
+            row[i] = lesser(greater((box[i] - query->border[i % 2]) / query->scale[i % 2], 0), query->source[i % 2]);
         row[4] = float_of(key >> 32);
         row[5] = box[5];
+        if (query->kept_positions) query->kept_positions[visible] = position;
         visible += row[2] > row[0] && row[3] > row[1]; /* not wholly in the letterbox's border */
     }
     return visible;
+}
+
+/* Room for the worst case costs nothing: pages that are not touched are never mapped. Free its keys. */
+static Candidates new_candidates(const Query *query, int64_t rows) {
+    const int64_t room = rows * (query->multi_label ? query->classes : 1);
+    uint64_t *keys = malloc(8 * room + 16 * query->positions + 24 * query->max_det);
+    return (Candidates){query, keys ? (void *)(keys + room) : NULL, keys, 0};
 }
 
 /* Searches the levels, or a shortlist of `rows` positions and their logits. Fills up to max_det rows of `out` with
  * x1, y1, x2, y2, score, class, and returns how many, or -1 without memory. */
 int64_t detect(const Query *query, const Level *levels, int64_t level_count, const int64_t *positions,
                const float *logits, int64_t rows, float (*out)[6]) {
-    /* Room for the worst case costs nothing: pages that are not touched are never mapped. */
-    const int64_t room = (level_count ? query->positions : rows) * (query->multi_label ? query->classes : 1);
-    uint64_t *keys = malloc(8 * room + 16 * query->positions + 24 * query->max_det);
-    if (!keys) return -1;
-    Candidates found = {query, (void *)(keys + room), keys, 0};
+    Candidates found = new_candidates(query, level_count ? query->positions : rows);
+    if (!found.keys) return -1;
     int64_t status = 0;
     for (int64_t i = 0, start = 0; i < level_count && !status; i++) {
         status = search_level(&found, levels + i, start);
@@ -430,6 +443,139 @@ int64_t detect(const Query *query, const Level *levels, int64_t level_count, con
     }
     for (int64_t i = 0; i < rows; i++) consider(&found, positions[i], logits + i * (BOX_FIELDS + query->classes));
     if (!status) status = select_boxes(&found, (float *)(found.boxes + query->positions), out);
-    free(keys);
+    free(found.keys);
+    return status;
+}
+
+/* ---- An anchor-free head to boxes ---- */
+
+typedef struct {
+    Level boxes, scores, objectness; /* the last has no memory where the head has none */
+    const float *bin_values;         /* where there are several bins */
+    int64_t bins;                    /* of each side's distance; 0 for YOLOX's offsets */
+    double stride;
+} GridLevel;
+
+enum { CHUNK = 4096, GROUP = 64 }; /* bytes: what is compared across the blocks at once, and then skipped at once */
+
+/* Read as unsigned numbers, the bits of positive floats come first, and those of negative ones rise as they fall. So
+ * the least bits of a cell tell whether any of its logits is over a negative floor, with no conversion. */
+#define SEARCH_BITS(type)                                                                                              \
+    VECTORISED void keep_least_##type(const type *restrict in, const type *restrict ignored, type *restrict least,     \
+                                      int64_t count) {                                                                 \
+        if (ignored) for (int64_t i = 0; i < count; i++) least[i] = in[i] | ignored[i];                                \
+        else for (int64_t i = 0; i < count; i++) least[i] = in[i] < least[i] ? in[i] : least[i];                       \
+    }                                                                                                                  \
+    VECTORISED int64_t next_under_##type(const type *least, int64_t at, int64_t count, type bound) {                   \
+        enum { EACH = GROUP / sizeof(type) };                                                                          \
+        for (; at + EACH <= count; at += EACH) {                                                                       \
+            type any = 0;                                                                                              \
+            for (int i = 0; i < EACH; i++) any |= least[at + i] <= bound;                                              \
+            if (any) break;                                                                                            \
+        }                                                                                                              \
+        while (at < count && least[at] > bound) at++;                                                                  \
+        return at;                                                                                                     \
+    }
+SEARCH_BITS(uint16_t)
+SEARCH_BITS(uint32_t)
+
+/* At least the cells in which one of `channels` is over the floor. A pixel must divide CHUNK and the pitch. */
+static int64_t passing_cells(const Level *level, int64_t channels, float floor, uint32_t *cells) {
+    const int64_t item = level->item, pixel = level->lanes * item, block = level->height * level->pitch;
+    const float depth = floor < 0 ? -floor : 0;
+    const uint32_t bound = item == 4 ? 0x80000000 | bits_of(depth)
+                                     : 0x8001 + (bits_of(lesser(depth, 65504) * 0x1p-112f) >> 13);
+    union { uint8_t bytes[CHUNK]; uint16_t halves[CHUNK / 2]; uint32_t words[CHUNK / 4]; } least, staged, padding;
+    const int64_t used = (channels - (level->blocks - 1) * level->lanes) * item; /* of the last block's pixels */
+    memset(padding.bytes, 0, CHUNK);
+    for (int64_t at = 0; used < pixel && at < CHUNK; at += pixel) memset(padding.bytes + at + used, 255, pixel - used);
+    int64_t count = 0;
+    for (int64_t from = 0; from < block; from += CHUNK) {
+        const int64_t size = fewer(CHUNK, block - from), values = size / item;
+        for (int64_t b = level->blocks - 1; b >= 0; b--) {
+            const void *in = level->memory + b * block + from;
+            const int last = b == level->blocks - 1;
+            if (level->uncached) in = memcpy(staged.bytes, in, size);
+            if (item == 4) keep_least_uint32_t(in, last ? padding.words : NULL, least.words, values);
+            else keep_least_uint16_t(in, last ? padding.halves : NULL, least.halves, values);
+        }
+        for (int64_t at = 0;; at = (at / level->lanes + 1) * level->lanes) {
+            at = item == 4 ? next_under_uint32_t(least.words, at, values, bound)
+                           : next_under_uint16_t(least.halves, at, values, bound);
+            if (at >= values) break;
+            const int64_t y = (from + at * item) / level->pitch, x = (from + at * item) % level->pitch / pixel;
+            if (x < level->width) cells[count++] = y * level->width + x;
+        }
+    }
+    return count;
+}
+
+/* The mean of a softmax over the bins. */
+static float distance_of(const GridLevel *level, const float *logits) {
+    const int64_t bins = level->bins;
+    if (bins == 1) return logits[0];
+    float most = logits[0], sum = 0, moment = 0;
+    for (int64_t i = 1; i < bins; i++) most = greater(most, logits[i]);
+    for (int64_t i = 0; i < bins; i++) {
+        const float weight = expf(logits[i] - most);
+        sum += weight;
+        moment += weight * level->bin_values[i];
+    }
+    return moment / sum;
+}
+
+static void grid_corners(const GridLevel *level, int64_t cell, const float *values, float *box) {
+    const int64_t bins = level->bins, place[2] = {cell % level->boxes.width, cell / level->boxes.width};
+    for (int axis = 0; axis < 2; axis++) {
+        const float centre = place[axis] + (bins ? 0.5f : values[axis]), half = bins ? 0 : expf(values[axis + 2]) / 2;
+        box[axis] = (centre - (bins ? distance_of(level, values + axis * bins) : half)) * level->stride;
+        box[axis + 2] = (centre + (bins ? distance_of(level, values + (axis + 2) * bins) : half)) * level->stride;
+    }
+}
+
+static int search_grid_level(Candidates *found, const GridLevel *level, int64_t start) {
+    const Query *query = found->query;
+    const Level *parts[3] = {&level->boxes, &level->scores, &level->objectness};
+    const int64_t area = level->boxes.height * level->boxes.width, box_fields = level->bins ? 4 * level->bins : 4;
+    const int64_t gated = level->objectness.memory != NULL, fields = BOX_FIELDS + query->classes + box_fields;
+    uint32_t *cells = malloc(4 * (area + 2 * fields) + 2 * CHUNK);
+    if (!cells) return -1;
+    float *logits = (float *)cells + area, *values = logits + BOX_FIELDS + query->classes;
+    uint8_t *stored = (uint8_t *)(logits + fields), *copies[3] = {0};
+    const int64_t count = passing_cells(parts[1 + gated], gated ? 1 : query->classes, query->floor, cells);
+    const uint8_t *memory[3];
+    for (int i = 0; i < 2 + gated; i++) {
+        const int64_t size = parts[i]->blocks * parts[i]->height * parts[i]->pitch;
+        const int64_t lone_reads = parts[i]->uncached ? count * parts[i]->blocks : 0;
+        if (lone_reads * query->bytes_per_lone_read > size) copies[i] = malloc(size);
+        memory[i] = copies[i] ? memcpy(copies[i], parts[i]->memory, size) : parts[i]->memory;
+    }
+    memset(logits, 0, 4 * OBJECTNESS);
+    logits[OBJECTNESS] = 100; /* its sigmoid is 1 */
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t before = found->count;
+        if (gated) read_cell(parts[2], memory[2], cells[i], 0, 1, stored, logits + OBJECTNESS);
+        read_cell(parts[1], memory[1], cells[i], 0, query->classes, stored, logits + BOX_FIELDS);
+        consider(found, start + cells[i], logits);
+        if (found->count == before) continue;
+        read_cell(parts[0], memory[0], cells[i], 0, box_fields, stored, values);
+        grid_corners(level, cells[i], values, found->boxes[start + cells[i]]);
+        if (!all_finite(found->boxes[start + cells[i]], 4)) found->count = before;
+    }
+    for (int i = 0; i < 3; i++) free(copies[i]);
+    free(cells);
+    return 0;
+}
+
+/* As `detect`, for a query without geometry. */
+int64_t detect_on_grid(const Query *query, const GridLevel *levels, int64_t level_count, float (*out)[6]) {
+    Candidates found = new_candidates(query, query->positions);
+    int64_t status = found.keys ? 0 : -1;
+    for (int64_t i = 0, start = 0; i < level_count && !status; i++) {
+        status = search_grid_level(&found, levels + i, start);
+        start += levels[i].boxes.height * levels[i].boxes.width;
+    }
+    if (!status) status = select_boxes(&found, (float *)(found.boxes + query->positions), out);
+    free(found.keys);
     return status;
 }

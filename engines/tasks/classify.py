@@ -8,11 +8,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import BaseModel, Field
 
-from engines.core.errors import ModelError
 from engines.core.payloads import Classes, Options, Result
-from engines.core.plan import BuildConfig, Decoding, ImageInput, Plan, Preprocess, TensorSpec
+from engines.core.plan import Decoding, Plan, Preprocess, TensorSpec
 from engines.tasks.ranking import best_first
-from engines.tasks.task import Interpretation, Postprocessor, ScoredClass, Task, scored_classes
+from engines.tasks.task import (
+    Convention,
+    Evidence,
+    Interpretation,
+    ModelFile,
+    Postprocessor,
+    ScoredClass,
+    Task,
+    scored_classes,
+)
 
 if TYPE_CHECKING:
     from engines.graph.network import Network
@@ -21,7 +29,16 @@ if TYPE_CHECKING:
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-IMAGENET_CROP_SHARE = 224 / 256
+IMAGENET = Convention(
+    "ImageNet's",
+    Preprocess(fit="crop", mean=IMAGENET_MEAN, std=IMAGENET_STD),
+    may_crop=True,
+    crops_a_margin=True,
+    antialiases=True,
+)
+ULTRALYTICS_CLASSIFIER = Convention(
+    "Ultralytics'", Preprocess(fit="crop"), stated=True, may_crop=True, antialiases=True
+)
 
 CLASS_OUTPUTS = (
     TensorSpec(name="scores", shape=(-1,), dtype="float32"),
@@ -39,24 +56,35 @@ class Classify(Task):
     expected_outputs = "one score a class"
     own_settings = ("preprocess",)
     reply_schema = ClassifierAnswer
+    describes_image_input = True
 
-    def recognise(
-        self, network: "Network", build_config: BuildConfig, names: tuple[str, ...] | None, asked: bool
-    ) -> Interpretation | None:
-        from engines.graph.network import RESHAPES
+    def recognise(self, network: "Network", model: ModelFile, evidence: Evidence) -> Interpretation | None:
+        from engines.tasks.preprocessing import image_input
+        from engines.tasks.vectors import is_embedding, last_step
 
-        shapes = {name: network.shapes[name] for name in network.outputs if network.dtypes[name] == np.float32}
+        asked, metadata = model.settings.task is not None, model.metadata
+        shapes = {
+            name: network.shapes.get(name, ()) for name in network.outputs if network.dtypes.get(name) == "float32"
+        }
         flat = [name for name, shape in shapes.items() if shape[1:2] == (network.size(name),) and shape[1] > 1]
         if not flat or not (asked or len(network.outputs) == 1):
             return None
-        network.outputs = flat[:1]
-        producers = network.producers()
-        last = producers.get(flat[0])
-        while last and last.op in RESHAPES:
-            last = producers.get(last.inputs[0])
+        last, count = last_step(network, flat[0]), network.size(flat[0])
         decoding: Decoding = "probabilities" if last and last.op in ("Softmax", "Sigmoid") else "logits"
-        image = _cropped_image(network, build_config.preprocess or Preprocess())
-        return Interpretation("classify", decoding, image, None, network.size(flat[0]), names)
+        if last and decoding == "probabilities":
+            evidence.found(f"Its output has a score for each class, from a {last.op}.")
+        elif asked or metadata.names or model.settings.label_count == count:
+            evidence.found("Its output has a logit for each class.")
+        elif is_embedding(network, flat[0]):
+            return None
+        else:
+            evidence.assume(
+                f'Its {count} values are taken for logits. If they are an embedding, set task = "features".'
+            )
+        network.outputs = flat[:1]
+        is_ultralytics = metadata.from_yolo_tools and metadata.task == "classify"
+        image = image_input(model, ULTRALYTICS_CLASSIFIER if is_ultralytics else IMAGENET, evidence)
+        return Interpretation("classify", decoding, image, None, count, metadata.names)
 
     def cut_for_dla(
         self, network: "Network", interpretation: Interpretation, cut: Callable[["Network"], "Cut"]
@@ -82,7 +110,8 @@ class _BestClasses(Postprocessor):
 
     def finish(self, outputs: "ModelOutputs", options: Options) -> Classes:
         """Classes whose value is not finite are left out."""
-        values = outputs.view_first().ravel().astype(np.float32)
+        name = outputs.plan.results[0].name
+        values = outputs.view([name])[name].ravel().astype(np.float32)
         class_ids = np.isfinite(values).nonzero()[0]
         scores = values[class_ids]
         if self._softmax and len(scores):
@@ -111,26 +140,3 @@ def _drop_final_softmax(network: "Network") -> bool:
         network.outputs = [node.inputs[0]]
     network.prune()
     return dropped
-
-
-def _cropped_image(network: "Network", given: Preprocess) -> ImageInput:
-    _, channels, height, width = network.shapes[network.inputs[0]]
-    if given.crop and (given.crop, given.crop) != (height, width):
-        raise ModelError(f"preprocess.crop is {given.crop}, but the model takes {height}x{width}. Remove crop.")
-    resize = given.resize or round(max(height, width) / IMAGENET_CROP_SHARE)
-    if resize < max(height, width):
-        raise ModelError(
-            f"preprocess.resize is {resize}, less than the {height}x{width} that is then cut out. "
-            f"Set it to {max(height, width)} or more."
-        )
-    mean, std = given.mean or IMAGENET_MEAN, given.std or IMAGENET_STD
-    return ImageInput(
-        height=height,
-        width=width,
-        channels=3 if channels == 3 else 1,
-        fit="crop",
-        resize=resize,
-        interpolation=given.interpolation or "bilinear",
-        mean=mean if channels == 3 else (sum(mean) / 3,),
-        std=std if channels == 3 else (sum(std) / 3,),
-    )

@@ -1,24 +1,21 @@
 """The task `detect`: an image in, scored boxes out."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
 from pydantic import BaseModel, Field
 
+from engines.core.devices import DeviceKind
 from engines.core.payloads import Detections, Result
-from engines.core.plan import BuildConfig, Decoding, Plan, TensorSpec
-from engines.core.tensors import Array
+from engines.core.plan import Plan, TaskName, TensorSpec
 from engines.tasks.classify import CLASS_OUTPUTS
-from engines.tasks.task import Interpretation, Postprocessor, ScoredClass, Task, scored_classes
+from engines.tasks.task import Evidence, Interpretation, ModelFile, Postprocessor, ScoredClass, Task, scored_classes
 
 if TYPE_CHECKING:
     from engines.graph.calibration import Objective
     from engines.graph.network import Network
-    from engines.graph.partition import Cut
 
 _OUTPUTS = (TensorSpec(name="boxes", shape=(-1, 4), dtype="float32"), *CLASS_OUTPUTS)
 
@@ -34,39 +31,34 @@ class DetectorAnswer(BaseModel):
 
 
 class Detect(Task):
-    name = "detect"
+    name: ClassVar[TaskName] = "detect"
     noun = "a detector"
-    expected_outputs = "YOLO boxes in pixels with scores"
-    own_settings = ("anchors",)
-    reply_schema = DetectorAnswer
+    expected_outputs = "YOLO boxes with scores"
+    own_settings = ("anchors", "output", "preprocess")
+    reply_schema: ClassVar[type[BaseModel] | None] = DetectorAnswer
+    describes_image_input = True
 
-    def recognise(
-        self, network: "Network", build_config: BuildConfig, names: tuple[str, ...] | None, asked: bool
-    ) -> Interpretation | None:
+    def recognise(self, network: "Network", model: ModelFile, evidence: Evidence) -> Interpretation | None:
+        """One search finds boxes with or without more, so tasks that add to this one search only when asked for."""
         from engines.tasks.yolo.recognition import read_detector
 
-        return read_detector(network, build_config, names, asked)
+        asked = model.settings.task
+        found = read_detector(network, model, evidence) if self.name in ("detect", asked) else None
+        return found if found and asked in (None, found.task) else None
 
-    def cut_for_dla(
-        self, network: "Network", interpretation: Interpretation, cut: Callable[["Network"], "Cut"]
-    ) -> tuple["Cut", Interpretation]:
-        from engines.tasks.yolo.head_search import append_decoding
-
-        parts = cut(network)
-        if not (parts.tail and interpretation.head):
-            return parts, interpretation
-        # The fast decoding reads the device's own buffers, and here some of the head is computed on the CPU.
-        append_decoding(network, interpretation.head.levels)
-        return cut(network), replace(interpretation, decoding="yolo_rows", head=None)
+    def end_for(self, network: "Network", interpretation: Interpretation, target: DeviceKind) -> Interpretation:
+        grid = interpretation.grid
+        if grid is None or target == "gpu":  # it decodes every box in less time than the larger heads take to copy
+            return replace(interpretation, grid=None)
+        parts = ((level.boxes, level.objectness, level.scores, level.extras) for level in grid.levels)
+        network.outputs = [name for names in (*parts, [interpretation.prototypes]) for name in names if name]
+        network.prune()
+        return replace(interpretation, decoding="grid_head")
 
     def calibration_objective(self, network: "Network", interpretation: Interpretation) -> "Objective":
-        from engines.graph.calibration import Objective
-        from engines.tasks.yolo.head_search import append_decoding
+        from engines.tasks.yolo.objective import detector_objective
 
-        decoded = network.copy()
-        if interpretation.head:
-            append_decoding(decoded, interpretation.head.levels)
-        return Objective(decoded, interpretation.image, partial(_distance, interpretation.decoding))
+        return detector_objective(network, interpretation)
 
     def postprocessor(self, plan: Plan, kernels: ctypes.CDLL | None) -> Postprocessor:
         from engines.tasks.yolo.postprocessing import BoxPostprocessor
@@ -78,20 +70,14 @@ class Detect(Task):
         found = scored_classes(result.class_ids, result.scores, labels)
         for entry, box in zip(found, result.boxes.astype(float).round(2).tolist(), strict=True):
             entry["box"] = box
+        for key, values in self._more_fields(result).items():
+            for entry, value in zip(found, values, strict=True):
+                entry[key] = value
         return {"detections": found}
+
+    def _more_fields(self, result: Result) -> dict[str, Sequence[object]]:
+        """By key, a value for each detection."""
+        return {}
 
     def output_specs(self, plan: Plan) -> Sequence[TensorSpec]:
         return _OUTPUTS
-
-
-def _distance(decoding: Decoding, result: Array, exact: Array) -> float:
-    """How far the scores have moved, and the likely boxes against their own size."""
-    if decoding == "yolo_columns":
-        rows, true_rows = result[0].T, exact[0].T
-        scores, true_scores = rows[:, 4:], true_rows[:, 4:]
-    else:
-        likely = np.maximum(result[0, :, 4], exact[0, :, 4]) > 0.01
-        rows, true_rows = result[0, likely], exact[0, likely]
-        scores, true_scores = rows[:, 4:5] * rows[:, 5:], true_rows[:, 4:5] * true_rows[:, 5:]
-    shifts = (rows[:, :4] - true_rows[:, :4]) / np.maximum(np.tile(true_rows[:, 2:4], 2), 1)
-    return float(np.square(scores - true_scores).sum() + np.square(shifts * true_scores.max(1)[:, None]).sum())

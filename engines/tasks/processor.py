@@ -1,17 +1,20 @@
 """Everything around an engine's run: from a request's payload to the slot, and from the slot to the result."""
 
-from functools import cache, partial
+import math
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from engines.core.engine import Engine, Slot
 from engines.core.payloads import Options, Payload, Result, Tensors
-from engines.core.plan import TAIL_GRAPH_FILE, Artifact
+from engines.core.plan import OWN_OUTPUTS_GRAPH_FILE, TAIL_GRAPH_FILE, Artifact
 from engines.cpu.session import open_session
 from engines.images import kernels
 from engines.images.checks import check_payload
 from engines.images.compiled import choose_writer
 from engines.images.fitting import fit_payload
+from engines.images.inputs import pixels_of
 from engines.tasks.outputs import ModelOutputs, PreparedInput
 from engines.tasks.registry import TASKS
 
@@ -22,7 +25,7 @@ class Processor:
     def __init__(self, artifact: Artifact, *, reduced_decode: bool = False) -> None:
         plan = self.plan = artifact.plan
         library = kernels.library()
-        self._reduced_decode = reduced_decode
+        self._folder, self._reduced_decode = artifact.folder, reduced_decode
         # By each buffer's own spec, which may differ from the plan's: the GPU takes bytes.
         self._writer = cache(partial(choose_writer, library, plan.image)) if plan.image else None
         self._tail = open_session(artifact.folder / TAIL_GRAPH_FILE) if plan.tail_inputs else None
@@ -32,16 +35,17 @@ class Processor:
         """Decodes and resizes, and keeps only the resized image. Needs no slot. Raises InputError."""
         check_payload(payload, self.plan)
         if isinstance(payload, Tensors):
-            return payload
+            return payload if self.plan.image is None else self._as_planes(payload)
         assert self.plan.image is not None
         return fit_payload(payload, self.plan.image, reduced_decode=self._reduced_decode)
 
     def load(self, prepared: PreparedInput, slot: Slot, options: Options) -> None:
-        slot.score_floor = self._postprocessor.score_floor(options)
+        slot.score_floor = -math.inf if isinstance(prepared, Tensors) else self._postprocessor.score_floor(options)
         for name, buffer in slot.inputs.items():
             if isinstance(prepared, Tensors):
                 with np.errstate(all="ignore"):  # a value may be too large for the device's type
-                    buffer.write(prepared.arrays[name])
+                    values, image = prepared.arrays[name], self.plan.image
+                    buffer.write(pixels_of(values, image) if image and buffer.spec.dtype == "uint8" else values)
             else:
                 assert self._writer is not None
                 self._writer(buffer.spec).write(prepared, buffer)
@@ -49,7 +53,21 @@ class Processor:
     def finish(self, prepared: PreparedInput, slot: Slot, options: Options) -> Result:
         """Takes the options that `load` was given. The result shares no memory with the slot."""
         with np.errstate(all="ignore"):  # a sigmoid may overflow, and values that are not finite are dropped
-            return self._postprocessor.finish(ModelOutputs(self.plan, self._tail, prepared, slot), options)
+            outputs = ModelOutputs(self.plan, self._tail, prepared, slot)
+            if not isinstance(prepared, Tensors):
+                return self._postprocessor.finish(outputs, options)
+            return Tensors(outputs.read_own(self._own_tail) if self.plan.own_outputs else outputs.read_all())
+
+    @cached_property
+    def _own_tail(self) -> Any:
+        """Opened on first use, since few image models are ever sent tensors."""
+        return open_session(self._folder / OWN_OUTPUTS_GRAPH_FILE)
+
+    def _as_planes(self, tensors: Tensors) -> Tensors:
+        """A plan's graphs take an image as FP32 planes, whatever the model's file takes."""
+        ((name, array),) = tensors.arrays.items()
+        planes = array.transpose(0, 3, 1, 2) if self.plan.channels_last else array
+        return Tensors({name: np.ascontiguousarray(planes, np.float32)})
 
     def run(self, engine: Engine, payload: Payload, options: Options) -> Result:
         """All the steps on the engine's first slot, for a caller that has the engine to itself."""

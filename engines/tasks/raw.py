@@ -4,10 +4,9 @@ import ctypes
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from engines.core.payloads import Options, Result, Tensors
-from engines.core.plan import BuildConfig, Plan, TensorSpec
-from engines.core.tensors import Array
-from engines.tasks.task import Interpretation, Postprocessor, Task
+from engines.core.payloads import Options, Tensors
+from engines.core.plan import Plan, TensorSpec
+from engines.tasks.task import Evidence, Interpretation, ModelFile, Postprocessor, Task, own_output_specs
 
 if TYPE_CHECKING:
     from engines.graph.network import Network
@@ -18,24 +17,14 @@ class Raw(Task):
     name = "raw"
     noun = "a model of tensors"
 
-    def recognise(
-        self, network: "Network", build_config: BuildConfig, names: tuple[str, ...] | None, asked: bool
-    ) -> Interpretation:
+    def recognise(self, network: "Network", model: ModelFile, evidence: Evidence) -> Interpretation:
         return Interpretation("raw", "raw")
 
     def postprocessor(self, plan: Plan, kernels: ctypes.CDLL | None) -> Postprocessor:
         return _AllOutputs()
 
     def output_specs(self, plan: Plan) -> Sequence[TensorSpec]:
-        # A result that a device holds in FP16 or in scaled INT8 is read as FP32.
-        return [
-            spec.model_copy(update={"dtype": "float32"}) if spec.dtype == "float16" or spec.scale else spec
-            for spec in plan.results
-        ]
-
-    def output_arrays(self, result: Result) -> dict[str, Array]:
-        assert isinstance(result, Tensors)
-        return result.arrays
+        return own_output_specs(plan)
 
 
 class _AllOutputs(Postprocessor):

@@ -1,72 +1,78 @@
-"""Finds which task a network has."""
+"""Finds which task a network has. Where the file does not settle how to read it, nothing is guessed."""
 
-import ast
+from dataclasses import replace
 
-import numpy as np
-
-from engines.core.errors import ModelError
+from engines.core.errors import ModelError, Unsettled
 from engines.core.plan import BuildConfig, TaskName
+from engines.graph import layouts
+from engines.graph.folding import require_fixed_outputs
+from engines.graph.image_input import as_planes, input_fault
 from engines.graph.network import Network
+from engines.tasks.metadata import ExportMetadata
 from engines.tasks.registry import TASKS
-from engines.tasks.task import USE_RAW, Interpretation
-
-_RAW = Interpretation("raw", "raw")
+from engines.tasks.task import USE_RAW, Evidence, Interpretation, ModelFile
 
 
-def read_task(network: Network, build_config: BuildConfig) -> Interpretation:
-    """Also ends the network at the tensors that the task decodes."""
-    interpretation = _read(network, build_config, build_config.task or ("detect" if build_config.anchors else None))
-    for task in TASKS.values():
-        for key in task.own_settings:
-            if getattr(build_config, key) and key not in TASKS[interpretation.task].own_settings:
-                raise ModelError(
-                    f"{key} is for {task.noun.partition(' ')[2]}s, "
-                    f'and the task of {build_config.path} is "{interpretation.task}". Remove it.'
-                )
-    return interpretation
+def read_task(original: Network, build_config: BuildConfig) -> tuple[Network, Interpretation]:
+    """The network to build, which ends at the tensors that the task decodes."""
+    implied: TaskName | None = "detect" if build_config.anchors or build_config.output else None
+    try:
+        network, interpretation = _read(original, build_config, implied)
+    except Unsettled as question:
+        if _is_meant_for_images(build_config):
+            raise
+        network, interpretation = original, Interpretation("raw", "raw", question=str(question))
+    for key in dict.fromkeys(key for task in TASKS.values() for key in task.own_settings):
+        if getattr(build_config, key) and key not in TASKS[interpretation.task].own_settings:
+            users = "models that take images" if key == "preprocess" else "detectors"
+            raise ModelError(
+                f'{key} is for {users}, and the task of {build_config.path} is "{interpretation.task}". Remove it.'
+            )
+    require_fixed_outputs(network)
+    return network, interpretation
 
 
-def _read(network: Network, build_config: BuildConfig, asked: TaskName | None) -> Interpretation:
+def _is_meant_for_images(settings: BuildConfig) -> bool:
+    """Without any such setting a program may be sending it tensors, which needs no answer to the question."""
+    calibrates = settings.calibration is not None and settings.calibration.is_dir()
+    return any(
+        (settings.task, settings.output, settings.anchors, settings.preprocess, settings.label_count, calibrates)
+    )
+
+
+def _read(original: Network, settings: BuildConfig, implied: TaskName | None) -> tuple[Network, Interpretation]:
+    raw, path, asked = (original, Interpretation("raw", "raw")), settings.path, settings.task or implied
     if asked == "raw":
-        return _RAW
-    path, names = build_config.path, _class_names(network)
-    if fault := _input_fault(network):
-        if asked is None and names is None:
-            return _RAW
+        return raw
+    metadata, own_input = ExportMetadata.read(original.metadata), layouts.linear(original, original.inputs[0])
+    unclaimed = asked is None and metadata.names is None
+    if fault := input_fault(original):
+        if unclaimed:
+            return raw
         raise ModelError(f"{path} cannot take images: {fault}. Export it that way. Or: {USE_RAW}")
+    if own_input.shape[0] > 1 and unclaimed and not _is_meant_for_images(settings):
+        raise Unsettled(f"{path} takes a fixed batch of {own_input.shape[0]}. To send it one image a time, set task.")
 
-    outputs = ", ".join("x".join(map(str, network.shapes[name])) for name in network.outputs)
+    planes = as_planes(original)
+    model = ModelFile(planes, own_input.model_copy(update={"shape": (1, *own_input.shape[1:])}), metadata, settings)
     for task in [TASKS[asked]] if asked else TASKS.values():
-        if interpretation := task.recognise(network, build_config, names, asked is not None):
+        network, evidence = planes.network.copy(), Evidence()
+        if interpretation := task.recognise(network, model, evidence):
             break
     else:
-        raise ModelError(f"The outputs of {path} ({outputs}) are not {task.expected_outputs}. {USE_RAW}")
+        outputs = ", ".join("x".join(map(str, original.shapes.get(name, "?"))) for name in original.outputs)
+        raise ModelError(
+            f'The outputs of {path} ({outputs}) are not {task.expected_outputs}. Set task = "features" to get them '
+            f"as they are for an image. Or: {USE_RAW}"
+        )
     if interpretation.labels is not None and len(interpretation.labels) != interpretation.class_count:
         raise ModelError(
             f"{path} names {len(interpretation.labels)} classes in its metadata, but its output has "
             f"{interpretation.class_count}. Export it again, or correct its `names` entry"
-            + (" or the anchors." if build_config.anchors else ".")
+            + (" or the anchors." if settings.anchors else " or output." if settings.output else ".")
         )
+    if own_input.shape[0] > 1:
+        evidence.found(f"Its fixed batch of {own_input.shape[0]} is cut to one image.")
     network.prune()
-    return interpretation
-
-
-def _input_fault(network: Network) -> str | None:
-    shape, dtype = network.shapes[network.inputs[0]], network.dtypes[network.inputs[0]]
-    if len(network.inputs) != 1:
-        return f"it has {len(network.inputs)} inputs, and needs one"
-    if len(shape) != 4 or shape[0] != 1 or shape[1] not in (1, 3) or dtype != np.float32:
-        return f"its input is {dtype} {'x'.join(map(str, shape))}, and needs to be float 1x3xHxW or 1x1xHxW"
-    return None
-
-
-def _class_names(network: Network) -> tuple[str, ...] | None:
-    """Exporters write a Python literal: a list, or a dict by class number."""
-    try:
-        names = ast.literal_eval(network.metadata.get("names", "").strip())
-        if isinstance(names, dict):
-            by_number = {int(number): name for number, name in names.items()}
-            names = [by_number[number] for number in range(len(by_number))]
-    except (ValueError, SyntaxError, KeyError, TypeError, RecursionError, MemoryError):
-        return None
-    return tuple(str(name) for name in names) if isinstance(names, list | tuple) and names else None
+    network.nodes = [replace(node, inputs=list(node.inputs), outputs=list(node.outputs)) for node in network.nodes]
+    return network, replace(interpretation, model=model, evidence=evidence)

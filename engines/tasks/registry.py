@@ -3,7 +3,10 @@
 from engines.core.plan import TaskName
 from engines.tasks.classify import Classify
 from engines.tasks.detect import Detect
+from engines.tasks.features import Features
+from engines.tasks.pose import Pose
 from engines.tasks.raw import Raw
+from engines.tasks.segment import Segment
 from engines.tasks.task import Task
 
-TASKS: dict[TaskName, Task] = {task.name: task for task in (Detect(), Classify(), Raw())}
+TASKS: dict[TaskName, Task] = {task.name: task for task in (Detect(), Segment(), Pose(), Classify(), Features(), Raw())}

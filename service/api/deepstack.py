@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, field_validator
 
 from engines.core.payloads import Bytes, Detections, EncodedImage, Options
+from engines.tasks.detect import Detect
 from service.api.bodies import read_body
 from service.api.keys import ApiKey, unauthorized
 from service.api.middleware import KEY_STILL_OWED
@@ -42,8 +43,22 @@ class Prediction(BaseModel):
 class Predictions(BaseModel):
     success: bool
     predictions: list[Prediction] = Field(description="Best first.")
+    count: int
+    inferenceMs: int = Field(description="On the device.")
+    processMs: int = Field(description="With decoding and post-processing.")
     model: str
     device: str
+
+
+class DetectorList(BaseModel):
+    success: bool = True
+    models: list[str]
+
+
+class UpdateStatus(BaseModel):
+    success: bool = True
+    message: str = "Abreast does not look for updates."
+    updateAvailable: bool = False
 
 
 _FORM_SCHEMA = {
@@ -62,6 +77,25 @@ _REQUEST = {"requestBody": {"required": True, "content": {"multipart/form-data":
 async def detect(request: Request) -> Response:
     """Runs the model that `deepstack.model` names, else the first detector."""
     return await _detect(request, None)
+
+
+@router.post("/v1/vision/custom/list", response_model=DetectorList)
+async def list_detectors(request: Request) -> Response:
+    """The names that `/v1/vision/custom/{name}` takes, as CodeProject.AI's clients ask for them."""
+    runtime = request.app.state.runtime
+    if "list" in runtime.models:
+        return await _detect(request, "list")
+    if key := request.scope.get(KEY_STILL_OWED):
+        with InferenceRequest(runtime) as inference:
+            await _unwrap_with_key(await read_body(request, inference), key)
+    names = [name for name, model in runtime.models.items() if isinstance(model.task, Detect)]
+    return json_reply(DetectorList(models=names).model_dump())
+
+
+@router.get("/v1/status/updateavailable")
+async def update_available() -> UpdateStatus:
+    """Blue Iris asks this to see that its server is there."""
+    return UpdateStatus()
 
 
 @router.post("/v1/vision/custom/{name:path}", response_model=Predictions, openapi_extra=_REQUEST)
@@ -91,13 +125,17 @@ async def _detect(request: Request, name: str | None) -> Response:
             {"label": model.labels[number], "confidence": score, "x_min": x1, "y_min": y1, "x_max": x2, "y_max": y2}
             for number, score, (x1, y1, x2, y2) in zip(found.class_ids.tolist(), found.scores, corners, strict=True)
         ]
-        return json_reply({"success": True, "predictions": predictions, "model": model.name, "device": record.device})
+        stages_ms = [1000 * (each or 0) for each in (record.run_s, record.prepare_s, record.finish_s)]
+        times = {"inferenceMs": round(stages_ms[0]), "processMs": round(sum(stages_ms))}
+        origin = {"model": model.name, "device": record.device}
+        return json_reply({"success": True, "predictions": predictions, "count": len(predictions), **times, **origin})
 
 
 def _choose_detector(inference: InferenceRequest, name: str | None) -> ServedModel:
     model = inference.choose_model(inference.runtime.default_detector() if name is None else name)
-    if model.plan.task != "detect":
-        raise RequestError("not_a_detector", f"{model.name} is no detector. Use /v1/models/{model.name}/infer.")
+    if not isinstance(model.task, Detect):
+        remedy = model.plan.question or f"Use /v1/models/{model.name}/infer."
+        raise RequestError("not_a_detector", f"{model.name} is no detector. {remedy}")
     return model
 
 

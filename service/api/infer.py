@@ -73,7 +73,7 @@ def _documented_request() -> dict[str, Any]:
 
 @router.post(
     "/v1/models/{name:path}/infer",
-    summary="Detect or classify",
+    summary="Run a model on an image",
     response_model=reduce(operator.or_, _ANSWERS.values()),
     responses=documented_errors(),
     openapi_extra=_documented_request(),
@@ -86,7 +86,8 @@ async def infer(name: str, request: Request) -> Response:
     with InferenceRequest(request.app.state.runtime) as inference:
         model = inference.choose_model(name)
         if model.plan.image is None:
-            raise RequestError("bad_tensor", f"{name} takes tensors, not an image. Use /v2/models/{name}/infer.")
+            remedy = model.plan.question or f"Use /v2/models/{name}/infer."
+            raise RequestError("bad_tensor", f"{name} takes tensors, not an image. {remedy}")
         parameters, options = _settings(request.scope["query_string"], model, inference.runtime)
         inference.prefer(parameters.deadline_ms, parameters.priority)
         body = await read_body(request, inference)

@@ -12,11 +12,21 @@ from pydantic import BaseModel, Field
 from engines.core.errors import InputError
 from engines.core.payloads import Bytes, EncodedImage, Payload, Tensors
 from engines.core.plan import TensorSpec
-from engines.core.tensors import Array
+from engines.core.tensors import Array, size_bytes
+from engines.images.checks import describe_tensors
+from engines.tasks.task import own_output_specs
 from service.api.aside import MOST_INLINE_BYTES, aside_if
 from service.api.bodies import read_body
-from service.api.kserve_tensors import DATATYPES, KServeRequest, parse_request, read_inputs, write_output
-from service.api.replies import documented_errors, dump_json
+from service.api.kserve_tensors import (
+    DATATYPES,
+    KServeRequest,
+    RequestParameters,
+    parse_request,
+    read_inputs,
+    write_output,
+)
+from service.api.replies import documented_errors, dump_json, json_reply
+from service.api.triton_config import TritonConfig, triton_config
 from service.api.uploads import MOST_JSON_VALUES, count_json_values
 from service.config.validation import suggest
 from service.models.registry import ServedModel
@@ -28,6 +38,8 @@ router = APIRouter(tags=["KServe v2"])
 
 _HEADER_LENGTH = "inference-header-content-length"
 _ONLY_VERSION = "1"
+_ALL_IN_BINARY = KServeRequest.model_construct(inputs=[], parameters=RequestParameters(binary_data_output=True))
+_END_BYTES = 4096
 _PARSED_BYTES_PER_VALUE = 100  # a JSON value as a Python object, at worst
 _MOST_INLINE_VALUES = 10_000  # about two milliseconds of parsing; writing is ten times as fast
 
@@ -50,6 +62,7 @@ class ModelMetadata(BaseModel):
     platform: str
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
+    image_outputs: list[TensorMetadata] = Field(description="What comes back for `image`, if the model takes one.")
 
 
 class ModelReady(BaseModel):
@@ -58,7 +71,7 @@ class ModelReady(BaseModel):
 
 
 class Output(TensorMetadata):
-    data: list[float | bool | None] | None = Field(None, description="Absent where the output is binary.")
+    data: list[float | bool | str | None] | None = Field(None, description="Absent where the output is binary.")
     parameters: dict[str, int] | None = None
 
 
@@ -103,7 +116,7 @@ _ABOUT_A_MODEL = documented_errors(401, 404, 422, 503)
 
 @router.get("/v2", responses=documented_errors(401))
 async def server_metadata() -> ServerMetadata:
-    extensions = ["binary_tensor_data", "schedule_policy"]
+    extensions = ["binary_tensor_data", "model_configuration", "schedule_policy"]
     return ServerMetadata(name="abreast", version=installed_version("abreast"), extensions=extensions)
 
 
@@ -115,9 +128,10 @@ async def infer_version(name: str, request: Request) -> Response:
 
 @router.post("/v2/models/{name:path}/infer", **_INFER)
 async def infer(name: str, request: Request) -> Response:
-    """An image model takes `image` (BYTES, encoded), and any other its own tensors.
+    """Every model takes its own tensors and gives its own outputs. An image model also takes `image` (BYTES, encoded).
 
-    With Triton's binary tensors, `Inference-Header-Content-Length` gives the length of the JSON.
+    With Triton's binary tensors, `Inference-Header-Content-Length` gives the length of the JSON; with 0,
+    the body is the one input.
     Each model also answers under `/versions/1`.
     """
     with InferenceRequest(request.app.state.runtime) as inference:
@@ -125,18 +139,21 @@ async def infer(name: str, request: Request) -> Response:
         model = inference.choose_model(name)
         body = await read_body(request, inference)
         json_end = _json_length(request, len(body))
-        order = await _read_order(body[:json_end], model, inference)
-        parameters, offered = order.parameters, {spec.name: spec for spec in model.task.output_specs(model.plan)}
+        bare = _bare_payload(model, body) if not json_end and _HEADER_LENGTH in request.headers else None
+        order = _ALL_IN_BINARY if bare else await _read_order(body[:json_end], model, inference)
+        is_image = isinstance(bare, EncodedImage) or any(each.datatype == "BYTES" for each in order.inputs)
+        specs = model.task.output_specs(model.plan) if is_image else own_output_specs(model.plan)
+        parameters, offered = order.parameters, {spec.name: spec for spec in specs}
         wanted = {output.name: output.parameters.binary_data for output in order.outputs} or dict.fromkeys(offered)
         if unknown := wanted.keys() - offered.keys():
             message = f"{name} has no output {min(unknown)[:100]!r}. {suggest(min(unknown), offered)}."
             raise RequestError("bad_tensor", message)
         inference.prefer(parameters.timeout / 1000, parameters.priority)
-        payload = _payload(model, read_inputs(order.inputs, memoryview(body)[json_end:]))
+        payload = bare or _payload(model, read_inputs(order.inputs, memoryview(body)[json_end:]))
         record = await inference.run(payload, parameters.options(model, inference.limits))
         result = record.result
         assert result is not None
-        arrays = model.task.output_arrays(result)
+        arrays = result.arrays if isinstance(result, Tensors) else model.task.output_arrays(result)
         written = [
             write_output(
                 output,
@@ -171,6 +188,17 @@ async def model_ready(name: str, request: Request) -> ModelReady:
     return ModelReady(name=name, ready=True)
 
 
+@router.get("/v2/models/{name:path}/config", responses=_ABOUT_A_MODEL, response_model=TritonConfig)
+@router.get("/v2/models/{name:path}/versions/{version}/config", include_in_schema=False)
+async def model_config(name: str, request: Request) -> Response:
+    """Triton's model configuration, which perf_analyzer and Ultralytics ask for. It lists the model's own tensors."""
+    runtime: Runtime = request.app.state.runtime
+    if "version" not in request.path_params and f"{name}/config" in runtime.models:
+        return json_reply((await model_metadata(f"{name}/config", request)).model_dump())
+    _check_version(request)
+    return json_reply(triton_config(runtime.model(name)).model_dump())
+
+
 @router.get("/v2/models/{name:path}", responses=_ABOUT_A_MODEL)
 @router.get("/v2/models/{name:path}/versions/{version}", include_in_schema=False)
 async def model_metadata(name: str, request: Request) -> ModelMetadata:
@@ -178,31 +206,38 @@ async def model_metadata(name: str, request: Request) -> ModelMetadata:
         raise HTTPException(405, headers={"allow": "POST"})
     _check_version(request)
     model: ServedModel = request.app.state.runtime.model(name)
-    inputs = [TensorMetadata(name="image", datatype="BYTES", shape=[1])]
-    if model.plan.image is None:
-        inputs = _metadata(model.plan.model_inputs)
-
+    plan, for_images = model.plan, _metadata(model.task.output_specs(model.plan))
+    inputs, outputs = _metadata(plan.model_inputs), _metadata(own_output_specs(plan))
+    if model.task.describes_image_input:
+        inputs, outputs = [TensorMetadata(name="image", datatype="BYTES", shape=[1])], for_images
     return ModelMetadata(
         name=name,
         versions=[_ONLY_VERSION],
         platform="abreast",
         inputs=inputs,
-        outputs=_metadata(model.task.output_specs(model.plan)),
+        outputs=outputs,
+        image_outputs=for_images if plan.image else [],
     )
 
 
 async def _read_order(text: Bytes, model: ServedModel, inference: InferenceRequest) -> KServeRequest:
     """Refuses more values than the model could take before any is parsed."""
     values, most = await count_json_values(text), MOST_JSON_VALUES + len(model.labels)
-    if model.plan.image is None:
+    if values > most and (model.plan.image is None or _states_own_shape(text, model)):
         # Nested data has up to a bracket for each side of each value.
         most += sum(math.prod(spec.shape) * (1 + len(spec.shape)) for spec in model.plan.model_inputs)
     if values > most:
-        takes = "its own tensors" if model.plan.image is None else "`image` as BYTES [1], an encoded file"
+        takes = "its own tensors" if model.plan.image is None else "`image` as BYTES [1], or its own tensor"
         message = f"The JSON has about {values} values, and {model.name} takes {takes}. See /v2/models/{model.name}."
         raise RequestError("bad_tensor", message)
     inference.memory.hold(_PARSED_BYTES_PER_VALUE * values)
     return await aside_if(len(text) > MOST_INLINE_BYTES or values > _MOST_INLINE_VALUES, parse_request, bytes(text))
+
+
+def _states_own_shape(text: Bytes, model: ServedModel) -> bool:
+    """A tensor's shape stands before or after its data, and so near one end."""
+    ends = b"".join((bytes(text[:_END_BYTES]) + bytes(text[-_END_BYTES:])).split())
+    return b'"shape":' + dump_json(model.plan.model_inputs[0].shape) in ends
 
 
 def _check_version(request: Request) -> None:
@@ -227,12 +262,32 @@ def _metadata(specs: Sequence[TensorSpec]) -> list[TensorMetadata]:
 
 
 def _payload(model: ServedModel, inputs: dict[str, Array | Bytes]) -> Payload:
-    if model.plan.image is None:
-        arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
-        if len(arrays) < len(inputs):
-            raise InputError(f"{model.name} takes numbers, not BYTES. See /v2/models/{model.name}.", "bad_tensor")
+    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
+    own_names = {spec.name for spec in model.plan.model_inputs}
+    if len(arrays) == len(inputs) and (model.plan.image is None or arrays.keys() == own_names):
         return Tensors(arrays)
+    if model.plan.image is None:
+        remedy = model.plan.question or f"See /v2/models/{model.name}."
+        raise InputError(f"{model.name} takes numbers, not BYTES. {remedy}", "bad_tensor")
     image = inputs.get("image")
     if len(inputs) != 1 or not isinstance(image, bytes | memoryview):
-        raise InputError(f"{model.name} takes one input. Send `image` as BYTES [1]: an encoded file.", "bad_tensor")
+        raise InputError(
+            f"{model.name} takes one input. Send `image` as BYTES [1]: an encoded file. "
+            f"Or send {describe_tensors(model.plan.model_inputs)}.",
+            "bad_tensor",
+        )
     return EncodedImage(image)
+
+
+def _bare_payload(model: ServedModel, body: Bytes) -> Payload:
+    """A body with no JSON is the model's one tensor if it has that size, and else an image."""
+    spec, *others = model.plan.model_inputs
+    if not others and len(body) == size_bytes(spec):
+        return Tensors({spec.name: np.frombuffer(body, spec.dtype).reshape(spec.shape)})
+    if model.plan.image is None:
+        raise InputError(
+            f"With Inference-Header-Content-Length: 0 the body is a model's only input, and {len(body)} bytes came. "
+            f"Send {describe_tensors(model.plan.model_inputs)}.",
+            "bad_tensor",
+        )
+    return EncodedImage(body)

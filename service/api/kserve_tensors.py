@@ -5,7 +5,7 @@ import struct
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from engines.core.errors import InputError
 from engines.core.payloads import Bytes
@@ -18,17 +18,27 @@ DTYPES = {
     **{f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
 }
-DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()} | {"object": "BYTES"}
 
 _LENGTH = struct.Struct("<I")
 Size = Annotated[int, Field(ge=0, le=1 << 40)]
+
+
+class _Message(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: object) -> object:
+        """Clients that are generated from the protocol's schema write null for what they leave out."""
+        if not isinstance(fields, dict) or None not in fields.values():
+            return fields
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 class InputParameters(BaseModel):
     binary_data_size: Size | None = Field(None, description="Its bytes follow the JSON, in place of `data`.")
 
 
-class Input(BaseModel):
+class Input(_Message):
     name: str = Field(examples=["image"])
     shape: list[Size] = Field(max_length=16, examples=[[1]])
     datatype: str = Field(examples=["BYTES"])
@@ -36,11 +46,20 @@ class Input(BaseModel):
     data: list[Any] | None = Field(None, description="Row-major; BYTES in base64.", examples=[["/9j/4AAQ..."]])
 
 
-class OutputParameters(BaseModel, extra="forbid"):  # shared memory and Triton's classification are not offered
+class OutputParameters(BaseModel):
     binary_data: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_that_changes_the_reply(cls, fields: object) -> object:
+        """Other servers' clients add their own, which do no harm."""
+        for key in ("classification", "shared_memory_region"):
+            if isinstance(fields, dict) and fields.get(key):
+                raise ValueError(f"{key} is an extension of Triton that Abreast does not offer. Leave it out")
+        return fields
 
-class RequestedOutput(BaseModel):
+
+class RequestedOutput(_Message):
     name: str = Field(examples=["boxes"])
     parameters: OutputParameters = OutputParameters()
 
@@ -51,7 +70,7 @@ class RequestParameters(ResultParameters, extra="ignore"):  # other servers' cli
     binary_data_output: bool = False
 
 
-class KServeRequest(BaseModel):
+class KServeRequest(_Message):
     id: str | None = Field(None, max_length=256)
     parameters: RequestParameters = RequestParameters()
     inputs: list[Input] = Field(min_length=1, max_length=256)
@@ -132,8 +151,13 @@ def _from_json(data: object, dtype: "np.dtype[Any]") -> Array:
 
 def write_output(name: str, array: Array, as_binary: bool) -> tuple[dict[str, object], bytes]:
     entry: dict[str, object] = {"name": name, "shape": array.shape, "datatype": DATATYPES[array.dtype.name]}
+    is_text = array.dtype == object
     if as_binary:
-        return {**entry, "parameters": {"binary_data_size": array.nbytes}}, array.tobytes()
+        texts = (text.encode() for text in array)
+        binary = b"".join(_LENGTH.pack(len(text)) + text for text in texts) if is_text else array.tobytes()
+        return {**entry, "parameters": {"binary_data_size": len(binary)}}, binary
+    if is_text:
+        return {**entry, "data": array.tolist()}, b""
     return {**entry, "data": array.astype(np.float32 if array.dtype == np.float16 else array.dtype).ravel()}, b""
 
 

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, Field
 
-from engines.core.plan import Precision, TaskName
+from engines.core.plan import Precision, Preprocess, TaskName
 from service.admission.interface import LaneQueueState, MixState, Policy, ReplicaState, SlowdownSource, Snapshot
 from service.lanes.lane import Lane, LaneState
 from service.models.origin import Origin
@@ -29,6 +29,11 @@ class ModelView(BaseModel):
     priority: int
     input_size: tuple[int, int] | None = Field(description="Height and width that images are fitted to.")
     labels: list[str]
+    sha256: str | None = Field(description="Of the model's file.")
+    preprocess: Preprocess | None = Field(description="How an image becomes its input, in the configuration's keys.")
+    reading: list[str] = Field(description="How the model is read, and on what evidence.")
+    assumed: list[str] = Field(description="What the file does not tell.")
+    question: str | None = Field(description="Why it takes no images, and the setting with which it would.")
     notes: list[str] = Field(description="Why it is not on a device that it asked for.")
 
 
@@ -138,6 +143,11 @@ def model_view(runtime: Runtime, model: ServedModel) -> ModelView:
         priority=model.config.priority,
         input_size=(image.height, image.width) if image else None,
         labels=list(model.labels),
+        sha256=model.placements[0].artifact.sha256,
+        preprocess=image.as_setting() if image else None,
+        reading=list(model.plan.reading),
+        assumed=list(model.plan.assumed),
+        question=model.plan.question,
         notes=list(model.placements[0].notes),
     )
 

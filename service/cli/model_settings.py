@@ -22,7 +22,17 @@ CalibrationOption = Annotated[
 Fp16LayerOption = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="For int8: nodes that stay FP16. May be repeated.")
 ]
-TaskOption = Annotated[str | None, typer.Option(help="detect, classify or raw, where the graph does not tell.")]
+TaskOption = Annotated[
+    str | None, typer.Option(help="detect, segment, pose, classify, features or raw, where the graph does not tell.")
+]
+OutputFormOption = Annotated[
+    str | None,
+    typer.Option("--output", metavar="FORM", help="How a detector's output is read, such as yolov8, yolox or darknet."),
+]
+PreprocessOption = Annotated[
+    str | None,
+    typer.Option(metavar="KEYS", help="As in the configuration, such as 'channels = \"bgr\", scale = 1'."),
+]
 InputSizeOption = Annotated[str | None, typer.Option(metavar="HxW", help="For a dynamic export, such as 384x640.")]
 AnchorsOption = Annotated[
     list[str] | None,
@@ -31,11 +41,18 @@ AnchorsOption = Annotated[
 
 
 def model_settings(
-    model: Path, config: Path | None, *, input_size: str | None, anchors: list[str] | None, **options: object
+    model: Path,
+    config: Path | None,
+    *,
+    input_size: str | None,
+    anchors: list[str] | None,
+    preprocess: str | None = None,
+    **options: object,
 ) -> "ModelConfig":
     """Options that were given replace the configuration's values."""
     from pydantic import ValidationError
 
+    from engines.core.plan import Preprocess
     from engines.graph.files import source_files
     from service.config.schema import Config, ModelConfig
     from service.config.toml_files import read_toml
@@ -53,6 +70,10 @@ def model_settings(
         options["input_size"] = sides * 2 if len(sides) == 1 else sides
     if anchors:
         options["anchors"] = [re.findall(r"[^\s,\[\]]+", level) for level in anchors]
+    if preprocess:
+        given = table.get("preprocess")
+        kept = given.model_dump(exclude_none=True) if isinstance(given, Preprocess) else {}
+        options["preprocess"] = kept | _keys_and_values(preprocess)
     try:
         settings = ModelConfig.model_validate(table | {k: v for k, v in options.items() if v} | {"path": model})
     except ValidationError as error:
@@ -60,3 +81,15 @@ def model_settings(
     if settings.precision != "int8" and (options.get("calibration") or options.get("fp16_layers")):
         raise AbreastError("--calibration and --fp16-layer apply only to INT8. Add --precision int8.")
     return settings
+
+
+def _keys_and_values(text: str) -> dict[str, object]:
+    """An inline table of TOML, with or without the braces and quotes that a shell tends to eat."""
+    pair = r"""\s*(\w+)\s*=\s*(\[[^\]]*\]|"[^"]*"|'[^']*'|[^\s,\[]+)\s*,?"""
+    inside = re.sub(r"^\s*preprocess\s*=", "", text).strip().removeprefix("{").removesuffix("}")
+    if re.sub(pair, "", inside).strip():
+        raise AbreastError(f"--preprocess is {text!r}. Give keys and values, such as channels=bgr,mean=[0.5,0.5,0.5].")
+    return {
+        key: re.findall(r"[^\s,\[\]]+", value) if value.startswith("[") else value.strip("\"'")
+        for key, value in re.findall(pair, inside)
+    }

@@ -40,6 +40,12 @@ def labels_for(model: str, plan: Plan, path: Path | None) -> tuple[str, ...]:
     return labels
 
 
+def count_labels(path: Path) -> int | None:
+    """None for a single line that could be one name or a list."""
+    labels = read_labels(path)
+    return None if len(labels) == 1 and len(_items(labels[0])) > 1 else len(labels)
+
+
 def read_labels(path: Path) -> tuple[str, ...]:
     """One name a line, numbered or not; a list or an object by class number; or the names of a YOLO data.yaml."""
     text, suffix = read_text(path).replace("\N{NO-BREAK SPACE}", " ").strip(), path.suffix.lower()

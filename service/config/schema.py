@@ -15,8 +15,10 @@ from pydantic import (
 )
 
 from engines.core.devices import Device
-from engines.core.plan import BuildConfig, Positive, Precision, Preprocess, Record, Side, TaskName
+from engines.core.plan import AnyCase as AnyCase
+from engines.core.plan import BuildConfig, OutputForm, Positive, Precision, Preprocess, Record, Side, TaskName
 from service.admission.interface import Policy
+from service.config.labels import count_labels
 from service.config.validation import suggest
 
 MEGABYTE = 1 << 20
@@ -39,14 +41,9 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _lower_case(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 UserPath = Annotated[Path, AfterValidator(_relative_to_file)]
 DeviceName = Annotated[Device, PlainValidator(_device)]
 OneOrMany = BeforeValidator(_listed)
-AnyCase = BeforeValidator(_lower_case)
 Count = Annotated[int, Field(gt=0)]
 Priority = Annotated[int, Field(ge=1, le=LOWEST_PRIORITY)]
 DeadlineMs = Annotated[float, Field(gt=0, le=3_600_000, allow_inf_nan=False)]
@@ -89,6 +86,7 @@ class ModelConfig(Record):
     calibration: UserPath | None = None
     fp16_layers: Annotated[tuple[str, ...], OneOrMany] = ()
     task: Annotated[TaskName | None, AnyCase] = None
+    output: Annotated[OutputForm | None, AnyCase] = None
     labels: UserPath | None = None
     input_size: tuple[Side, Side] | None = None
     anchors: tuple[tuple[Positive, ...], ...] | None = None
@@ -125,6 +123,10 @@ class ModelConfig(Record):
         if not isinstance(levels, list) or not all(isinstance(level, list) for level in levels):
             return levels
         return [[side for item in level for side in (item if isinstance(item, list) else [item])] for level in levels]
+
+    @property
+    def label_count(self) -> int | None:
+        return count_labels(self.labels) if self.labels else None
 
     def build_config(self) -> BuildConfig:
         return BuildConfig(**{key: getattr(self, key) for key in BuildConfig.model_fields})

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from engines.builds.store import is_whole
 from engines.core.devices import Device, DeviceKind
 from engines.core.errors import AbreastError, BuildError, DeviceUnavailable, DoesNotFitDla
-from engines.core.plan import Artifact, BuildConfig
+from engines.core.plan import Artifact, BuildConfig, Plan
+from engines.tasks.registry import TASKS
 from service.admission.interface import Replica
 from service.config.labels import read_labels
 from service.config.schema import Config, ModelConfig
@@ -50,10 +51,20 @@ def place(config: Config) -> list[Placement]:
             if notes := replicas[0].notes:
                 devices = ", ".join(str(replica.device) for replica in replicas)
                 log.warning("%s runs on %s. %s", name, devices, " ".join(notes))
+            _log_reading(name, replicas[0].artifact.plan)
             for warning in dict.fromkeys(text for replica in replicas for text in replica.artifact.plan.warnings):
                 log.warning("%s: %s", name, warning)
             placements += replicas
     return placements
+
+
+def _log_reading(name: str, plan: Plan) -> None:
+    if plan.question:
+        log.warning("%s takes only tensors for now. %s", name, plan.question)
+    if plan.reading:
+        log.info("%s is read as %s. %s", name, TASKS[plan.task].noun, " ".join(plan.reading))
+    if assumed := [sentence for sentence in plan.assumed if sentence not in plan.warnings]:
+        log.info("%s, assumed: %s", name, " ".join(assumed))
 
 
 def build(build_config: BuildConfig, kind: DeviceKind) -> Artifact:

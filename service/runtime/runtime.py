@@ -152,6 +152,8 @@ class Runtime:
         detectors = (name for name, model in self.models.items() if model.plan.task == "detect")
         name = self.config.deepstack.model or next(detectors, None)
         if name is None:
+            for question in filter(None, (model.plan.question for model in self.models.values())):
+                raise RequestError("unknown_model", f"This server has no detector. {question}")
             raise RequestError("unknown_model", "This server has no detector. Add one to its configuration.")
         return name
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,20 @@ from engines.core.engine import Shortlist
 from engines.core.payloads import Options
 from engines.core.tensors import Array
 from engines.tasks.ranking import best_first
-from engines.tasks.yolo.head_reader import BOX_FIELDS, OBJECTNESS, HeadReader, sigmoid
+from engines.tasks.yolo.head_reader import OBJECTNESS, HeadReader, sigmoid
+
+
+class Rows(NamedTuple):
+    """Decoded rows of any detector's output."""
+
+    boxes: Array  # N x 4: centre x, centre y, width, height in the model's input
+    scores: Array  # N x classes
+    objectness: Array  # ones where the model has none
+    positions: Array
+
+
+def centres(corners: Array) -> Array:
+    return np.concatenate(((corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]), axis=1)
 
 
 @dataclass(frozen=True)
@@ -19,39 +33,28 @@ class Candidates:
     boxes: Array  # N x 4: centre x, centre y, width, height in the model's input
     scores: Array
     class_ids: Array
+    positions: Array  # where each lies among all that the model gives
 
 
 def from_head(head: HeadReader, shortlist: Shortlist, options: Options) -> Candidates:
     logits, positions = shortlist.logits.astype(np.float32, copy=False), shortlist.positions
     if (finite := _finite_rows(logits)) is not None:
         logits, positions = logits[finite], positions[finite]
-    rows, scores, class_ids = _best(logits[:, BOX_FIELDS:], sigmoid(logits[:, OBJECTNESS]), options, sigmoid)
-    return Candidates(head.boxes(positions[rows], logits[rows, :4]), scores, class_ids)
+    rows, scores, class_ids = _best(logits[:, head.classes], sigmoid(logits[:, OBJECTNESS]), options, sigmoid)
+    return Candidates(head.boxes(positions[rows], logits[rows, :4]), scores, class_ids, positions[rows])
 
 
-def from_rows(table: Array, options: Options) -> Candidates:
-    """N x (5 + classes), with the sigmoid applied."""
-    table = _finite_floats(table[table[:, OBJECTNESS] > options.conf])
-    rows, scores, class_ids = _best(table[:, BOX_FIELDS:], table[:, OBJECTNESS], options, np.asarray)
-    return Candidates(table[rows, :4], scores, class_ids)
-
-
-def from_columns(table: Array, options: Options) -> Candidates:
-    """(4 + classes) x N, with the sigmoid applied."""
-    table = _finite_floats(table.T[table[4:].max(axis=0) > options.conf])
-    rows, scores, class_ids = _best(table[:, 4:], np.ones(len(table), np.float32), options, np.asarray)
-    return Candidates(table[rows, :4], scores, class_ids)
+def from_rows(rows: Rows, options: Options) -> Candidates:
+    usable = np.isfinite(rows.boxes).all(axis=1) & np.isfinite(rows.scores).all(axis=1) & np.isfinite(rows.objectness)
+    boxes, classes, objectness, positions = (field[usable] for field in rows)
+    kept, scores, class_ids = _best(classes, objectness, options, np.asarray)
+    return Candidates(boxes[kept], scores, class_ids, positions[kept])
 
 
 def _finite_rows(table: Array) -> Array | None:
     """None where all are."""
     finite = np.isfinite(table)
     return None if finite.all() else np.asarray(finite.all(axis=1))
-
-
-def _finite_floats(table: Array) -> Array:
-    finite = _finite_rows(table)
-    return (table if finite is None else table[finite]).astype(np.float32, copy=False)
 
 
 def _best(

@@ -33,7 +33,9 @@ def sigmoid(logits: Array) -> Array:
 class HeadReader:
     def __init__(self, head: YoloHead, class_count: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._levels = head.levels
-        self._fields = BOX_FIELDS + class_count
+        self._darknet = head.formula == "darknet"
+        self.classes = slice(BOX_FIELDS + head.skipped, BOX_FIELDS + head.skipped + class_count)
+        self._fields = self.classes.stop
         tables = [_geometry(level, *shapes[level.tensor][2:]) for level in head.levels]
         self._starts = np.cumsum([0] + [len(table) for table in tables]).tolist()
         self.geometry = np.concatenate(tables).T.copy()
@@ -45,17 +47,32 @@ class HeadReader:
             found = _passing(buffer, self._fields, floor)
             if len(found):
                 positions.append(found + start)
-                logits.append(_gather(buffer, self._fields, found))
+                logits.append(gather(buffer, self._fields, found))
         return Shortlist(np.concatenate(positions), np.concatenate(logits, dtype=np.float32))
 
     def boxes(self, positions: Array, logits: Array) -> Array:
         """Centre x, centre y, width and height in the model's input, from the first four logits of each row."""
         geometry = self.geometry.take(positions, axis=1)
         boxes = sigmoid(np.ascontiguousarray(logits.T))  # a field a row, since NumPy is slow on rows of two
-        boxes[2:] *= boxes[2:]
+        if self._darknet:  # (sigmoid + cell) * stride and exp * anchor, in the terms of YOLOv5's geometry
+            boxes[:2] = boxes[:2] / 2 + 0.25
+            boxes[2:] = np.exp(logits.T[2:]) / 4
+        else:
+            boxes[2:] *= boxes[2:]
         boxes *= geometry[:4]
         boxes[:2] += geometry[4:]
         return boxes.T
+
+
+def passing_cells(buffer: TensorBuffer, floor: float) -> Array:
+    """At least the cells in which any channel is over the floor."""
+    spec = buffer.spec
+    compare, bits, bound = _comparison(spec.dtype, floor / (spec.scale or 1))
+    passing = np.zeros(spec.shape[2:], np.bool_)
+    for index, block in enumerate(buffer.blocks[0].view(bits)):
+        lanes = (block.copy() if buffer.uncached else block)[..., : spec.shape[1] - index * block.shape[2]]
+        passing |= compare(lanes, bound).any(axis=2)
+    return passing.ravel().nonzero()[0]
 
 
 def _passing(buffer: TensorBuffer, fields: int, floor: float) -> Array:
@@ -83,7 +100,7 @@ def _comparison(dtype: str, floor: float) -> tuple[np.ufunc, str, float]:
     return np.greater, dtype, floor
 
 
-def _gather(buffer: TensorBuffer, fields: int, positions: Array) -> Array:
+def gather(buffer: TensorBuffer, fields: int, positions: Array) -> Array:
     """Real logits, a row for each position. The lanes of a pixel move together, as one vector."""
     blocks = buffer.blocks
     lanes, item = blocks.shape[-1], blocks.itemsize

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -18,36 +19,17 @@ Anchors = Sequence[Sequence[float]]
 def find_head(network: Network) -> YoloHead | None:
     """The head behind an output of decoded rows, if that output is what YOLOv5's formula gives on probes."""
     for output in network.outputs:
-        shape = network.shapes[output]
-        levels = _last_convolutions(network, [output]) if len(shape) == 3 and shape[0] == 1 else []
+        shape = network.shapes.get(output, ())
+        levels = last_convolutions(network, [output]) if len(shape) == 3 and shape[0] == 1 else []
         if not levels or shape[2] <= BOX_FIELDS:
             continue
         anchor_count, rest = divmod(network.shapes[levels[0]][1], shape[2])
         if rest or shape[1] != anchor_count * sum(math.prod(network.shapes[name][2:]) for name in levels):
             continue
-        if head := _probe(network, levels, output, anchor_count):
-            return head
+        with suppress(ModelError):  # layers that do not run are not YOLOv5's
+            if head := _probe(network, levels, output, anchor_count):
+                return head
     return None
-
-
-def find_bare_levels(network: Network) -> list[str]:
-    """The head convolutions of an export that ends there, or only rearranges or squashes their outputs."""
-    levels = _last_convolutions(network, network.outputs)
-    if len(levels) != len(network.outputs):
-        return []
-    if set(levels) == set(network.outputs):
-        return levels
-    logits = _noise(network, levels, seed=0)
-    for name, values in Runner(network.between(levels, network.outputs))(logits).items():
-        sources = _last_convolutions(network, [name])
-        if len(sources) != 1:
-            return []
-        expected = logits[sources[0]]
-        if values.ndim == 5 and values.size == expected.size and expected.shape[1] % values.shape[1] == 0:
-            expected = expected.reshape(1, values.shape[1], -1, *expected.shape[2:]).transpose(0, 1, 3, 4, 2)
-        if not (_close(values, expected) or _close(values, 1 / (1 + np.exp(-expected)))):
-            return []
-    return levels
 
 
 def head_with_anchors(network: Network, levels: Sequence[str], anchors: Anchors) -> YoloHead:
@@ -76,7 +58,7 @@ def head_with_anchors(network: Network, levels: Sequence[str], anchors: Anchors)
 
 
 def class_count(network: Network, head: YoloHead) -> int:
-    return network.shapes[head.levels[0].tensor][1] // len(head.levels[0].anchors) - BOX_FIELDS
+    return network.shapes[head.levels[0].tensor][1] // len(head.levels[0].anchors) - BOX_FIELDS - head.skipped
 
 
 def append_decoding(network: Network, levels: Sequence[YoloLevel]) -> None:
@@ -115,7 +97,7 @@ def _stride(network: Network, level: str) -> float:
     return network.shapes[network.inputs[0]][2] / network.shapes[level][2]
 
 
-def _last_convolutions(network: Network, outputs: Sequence[str]) -> list[str]:
+def last_convolutions(network: Network, outputs: Sequence[str]) -> list[str]:
     """The convolutions' outputs from which alone `outputs` are computed, finest first, if they form a pyramid."""
     producers = network.producers()
     pending, seen, levels = list(outputs), set(outputs), []

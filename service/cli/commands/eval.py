@@ -15,7 +15,9 @@ from service.cli.model_settings import (
     Fp16LayerOption,
     InputSizeOption,
     ModelArgument,
+    OutputFormOption,
     PrecisionOption,
+    PreprocessOption,
     SettingsOption,
     TaskOption,
     model_settings,
@@ -55,6 +57,8 @@ def command(
     ] = None,
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class names, if the model has none.")] = None,
     task: TaskOption = None,
+    output: OutputFormOption = None,
+    preprocess: PreprocessOption = None,
     input_size: InputSizeOption = None,
     anchors: AnchorsOption = None,
     config: SettingsOption = None,
@@ -79,6 +83,8 @@ def command(
         fp16_layers=fp16_layer,
         labels=labels,
         task=task,
+        output=output,
+        preprocess=preprocess,
         input_size=input_size,
         anchors=anchors,
     )
@@ -199,8 +205,9 @@ def _build(settings: "ModelConfig") -> tuple["Artifact", Device]:
             _note(f"Not on the {candidate.kind.upper()}: {error}")
     else:
         artifact = build(settings.build_config(), device.kind)
-    if artifact.plan.task == "raw":
-        raise AbreastError(f"{settings.path} is neither a detector nor a classifier that Abreast can decode.")
+    if artifact.plan.task in ("raw", "features"):
+        unread = f"{settings.path} is neither a detector nor a classifier that Abreast can decode."
+        raise AbreastError(artifact.plan.question or unread)
     if "precision" in settings.model_fields_set and artifact.plan.precision != settings.precision:
         _note(f"The CPU computes in FP32, so these figures say nothing about {settings.precision.upper()}.")
     return artifact, Device("dla", device.index or 0) if device.kind == "dla" else device

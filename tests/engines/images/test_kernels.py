@@ -13,7 +13,7 @@ from engines.core.plan import ImageInput, TensorSpec, YoloHead, YoloLevel
 from engines.core.tensors import TensorBuffer, row_bytes, size_bytes
 from engines.images import kernels, scaling
 from engines.images.compiled import CompiledPixelWriter, CompiledPlaneWriter, CompiledWriter
-from engines.images.fitting import FittedImage, fit_payload
+from engines.images.fitting import FittedImage, Projection, fit_payload
 from engines.images.inputs import InputWriter
 from engines.tasks.processor import Processor
 from engines.tasks.yolo.compiled_head import CompiledHead
@@ -200,7 +200,7 @@ def test_a_pipeline_calls_the_kernels_unless_told_not_to(library, monkeypatch):
         processor.load(prepared, slot, Options())
         with monkeypatch.context() as patch:
             patch.setattr(CompiledWriter, "write", lambda *_: calls.append("in"))
-            patch.setattr(CompiledHead, "detections", lambda *_: calls.append("out"))
+            patch.setattr(CompiledHead, "detections", lambda *_: (calls.append("out"), None))
             processor.load(prepared, slot, Options())
             processor.finish(prepared, slot, Options())
         assert calls == ["in", "out"] * compiled
@@ -235,11 +235,10 @@ def test_heads_that_do_not_fit_never_reach_c(library):
         (None, Shortlist(np.array([reader.geometry.shape[1]]), np.zeros((1, 8))), "outside"),
     ]:
         slot = slot_for(plan)
-        slot.shortlist = shortlist
         if shape:
             slot.outputs["s8"] = TensorBuffer.allocate(plan.outputs[0].model_copy(update={"shape": shape}))
         with pytest.raises(ValueError, match=words):
-            head.detections(slot, fitted, plan.image, Options())
+            head.detections(slot.outputs, shortlist, fitted, Projection(1, 1, 0, 0), Options())
 
 
 def test_a_library_that_is_missing_stale_or_broken_is_explained_and_not_used(tmp_path, monkeypatch):

@@ -290,7 +290,7 @@ def test_wrong_tensors_are_refused(raw_model, payload, words):
         (RawFrame(bytes(48), 4, 4, "nv12"), "has 24 bytes, but 48", "bad_frame"),
         (RawFrame(bytes(18), 3, 4, "nv12"), "even sides", "bad_frame"),
         (RawFrame(bytes(12), -2, -2, "rgb"), "cannot be -2x-2", "bad_frame"),
-        (Tensors({}), "takes an image", "bad_tensor"),
+        (Tensors({}), "has no input. Send 'images'", "bad_tensor"),
     ],
 )
 def test_wrong_frames_are_refused(payload, words, code):

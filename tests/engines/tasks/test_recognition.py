@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from engines.core.errors import DoesNotFitDla, ModelError
-from engines.core.plan import DEVICE_GRAPH_FILE, ImageInput, Preprocess
+from engines.core.plan import DEVICE_GRAPH_FILE, OWN_OUTPUTS_GRAPH_FILE, ImageInput, Preprocess
 from tests import graphs
 from tests.engines.graph.plans import assert_exact, decode, device_ops, noise, plan_for, run_plan
 
@@ -63,10 +63,10 @@ def test_a_head_that_only_looks_like_yolov5_runs_as_the_tail(tmp_path):
 
 
 @pytest.mark.parametrize(("obstacle", "rejected"), [("Erf", {}), (None, {"head1": "too large"})])
-def test_a_head_that_is_partly_on_the_cpu_is_decoded_in_the_tail(tmp_path, obstacle, rejected):
+def test_a_head_that_is_partly_on_the_cpu_is_decoded_from_the_tail(tmp_path, obstacle, rejected):
     path = graphs.detector(tmp_path / "m.onnx", obstacle=obstacle)
     plan, folder = plan_for(path, rejected=rejected)
-    assert (plan.decoding, plan.head) == ("yolo_rows", None)
+    assert plan.decoding == "yolo_head" and plan.tail_inputs
     assert_same_rows(path, plan, folder)
 
 
@@ -98,31 +98,33 @@ def test_wrong_anchors_are_refused(tmp_path, ending, anchors, message):
 @pytest.mark.parametrize(
     "options", [{}, {"classes": 1, "names": False}, {"classes": 200}, {"transposed": True}], ids=str
 )
-def test_an_anchor_free_head_runs_as_the_tail(tmp_path, options):
-    plan, folder = plan_for(graphs.anchor_free_detector(tmp_path / "m.onnx", **options))
-    assert (plan.decoding, plan.class_count) == ("yolo_columns", options.get("classes", 3))
-    assert [node.op for node in plan.moved].count("Conv") == 1  # the fixed one that decodes
-    usual, feeds = graphs.anchor_free_detector(tmp_path / "usual.onnx", **options | {"transposed": False}), noise(plan)
-    columns = decode(plan, run_plan(plan, folder, feeds))
-    np.testing.assert_allclose(columns, graphs.run(usual, feeds)["columns_out"][0], atol=1e-4)
+def test_an_anchor_free_head_is_wholly_on_the_dla(tmp_path, options):
+    path = graphs.anchor_free_detector(tmp_path / "m.onnx", **options)
+    plan, folder = plan_for(path)
+    assert (plan.decoding, plan.class_count, plan.moved) == ("grid_head", options.get("classes", 3), ())
+    feeds = noise(plan)
+    own = graphs.run(folder / OWN_OUTPUTS_GRAPH_FILE, run_plan(plan, folder, feeds))
+    for name, values in graphs.run(path, feeds).items():
+        np.testing.assert_allclose(own[name], values, atol=1e-4)
 
 
-def test_boxes_that_are_not_in_pixels_are_not_taken_for_it(tmp_path):
-    path = graphs.anchor_free_detector(tmp_path / "m.onnx", box_scale=1 / 64)
-    assert plan_for(path, "cpu")[0].task == "raw"
-    with pytest.raises(ModelError, match=r'1x7x84.*task = "raw"'):
-        plan_for(path, "cpu", task="detect")
-
-
-def test_corners_are_not_taken_for_centres_and_sizes(tmp_path):
-    def task(last_two):
-        graph, cells = graphs.Graph(), np.indices((8, 8)) * 8.0
-        x = graph.add("Sigmoid", graph.conv(graph.input("x", [1, 3, 64, 64]), 3, 7, 8, 8, pads=[0] * 4))
-        x = graph.add("Add", x, np.concatenate([cells, last_two(cells), np.zeros((3, 8, 8))]))
-        return plan_for(graph.save(tmp_path / "m.onnx", [graph.add("Reshape", x, [1, 7, 64])]), "cpu")[0].task
-
-    assert task(lambda cells: np.full_like(cells, 90)) == "detect"
-    assert task(lambda cells: cells + 20) == "raw"
+@pytest.mark.parametrize(
+    ("columns", "form"),
+    [
+        (lambda x, y: (x, y, 0 * x + 90, 0 * y + 90), "centres"),
+        (lambda x, y: (x, y, x + 20, y + 20), "corners"),
+        (lambda x, y: (y, x, y + 20, x + 20), None),
+        (lambda x, y: (x - 10, y - 10, 0 * x + 20, 0 * y + 20), None),
+        (lambda x, y: (x / 8, y / 8, 0 * x + 2, 0 * y + 2), None),
+    ],
+    ids=["centres", "corners", "y first", "top left and size", "in cells"],
+)
+def test_the_grid_tells_the_form_of_boxes_and_others_are_not_served_as_boxes(tmp_path, columns, form):
+    graph, (y, x) = graphs.Graph(), np.indices((8, 8)) * 8.0 + 3.5
+    values = graph.add("Sigmoid", graph.conv(graph.input("x", [1, 3, 64, 64]), 3, 7, 8, 8, pads=[0] * 4))
+    values = graph.add("Add", values, np.concatenate([columns(x, y), np.zeros((3, 8, 8))]))
+    plan, _ = plan_for(graph.save(tmp_path / "m.onnx", [graph.add("Reshape", values, [1, 7, 64])]), "cpu")
+    assert (plan.task, plan.table and plan.table.form) == ("detect" if form else "features", form)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +174,8 @@ def test_a_classifiers_preprocessing(tmp_path):
         (graphs.classifier, {"task": "detect"}, 'not YOLO boxes.*task = "raw"'),
         (graphs.classifier, {"task": "classify", "anchors": ((1, 2),)}, "anchors is for detectors"),
         (graphs.detector, {"task": "classify"}, 'not one score a class.*task = "raw"'),
-        (graphs.detector, {"preprocess": Preprocess(resize=80)}, "preprocess is for classifiers"),
+        (graphs.detector, {"preprocess": Preprocess(resize=80)}, 'resize is for fit = "crop"'),
+        (graphs.raw_model, {"preprocess": Preprocess(scale=1)}, "preprocess is for models that take images"),
         (graphs.raw_model, {"task": "detect"}, 'float32 1x5x6x7.*task = "raw"'),
     ],
 )

@@ -71,5 +71,5 @@ def test_deepstack_reads_a_decimal_comma(server):
     def reply(confidence):
         return server.http.post("/v1/vision/detection", data={"min_confidence": confidence}, files={"image": PICTURE})
 
-    assert reply("0,45").json() == reply("0.45").json() != reply("1,0").json()
+    assert reply("0,45").json()["count"] == reply("0.45").json()["count"] > reply("1,0").json()["count"]
     assert_error(reply("high"), 422, "bad_parameter", "is 'high'")

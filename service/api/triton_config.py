@@ -1,0 +1,60 @@
+"""A model's configuration in Triton's terms, for clients that were written for Triton."""
+
+import math
+from collections.abc import Sequence
+
+from pydantic import BaseModel, Field
+
+from engines.core.plan import TensorSpec
+from engines.tasks.task import own_output_specs
+from service.api.kserve_tensors import DATATYPES
+from service.models.registry import ServedModel
+
+_ULTRALYTICS_TASKS = ("detect", "segment", "pose", "classify")
+_SELECTED_FIELDS = 6  # corners, score and class
+_STRIDE = 32  # its client only rounds the image's size to it
+
+
+class TritonTensor(BaseModel):
+    name: str
+    data_type: str = Field(examples=["TYPE_FP32"])
+    dims: list[int]
+
+
+class TritonConfig(BaseModel):
+    name: str
+    platform: str = "abreast"
+    backend: str = "abreast"
+    max_batch_size: int = Field(0, description="Always 0: `dims` are whole shapes.")
+    input: list[TritonTensor]
+    output: list[TritonTensor]
+    parameters: dict[str, dict[str, str]] = Field(description="`metadata` is for Ultralytics' client.")
+
+
+def triton_config(model: ServedModel) -> TritonConfig:
+    plan = model.plan
+    metadata = {"metadata": {"string_value": _metadata(model)}} if plan.task in _ULTRALYTICS_TASKS else {}
+    inputs, outputs = _tensors(plan.model_inputs), _tensors(own_output_specs(plan))
+    return TritonConfig(name=model.name, input=inputs, output=outputs, parameters=metadata)
+
+
+def _tensors(specs: Sequence[TensorSpec]) -> list[TritonTensor]:
+    return [TritonTensor(name=s.name, data_type=f"TYPE_{DATATYPES[s.dtype]}", dims=list(s.shape)) for s in specs]
+
+
+def _metadata(model: ServedModel) -> str:
+    """Some clients pass this to eval, and its texts again. So it is made of parsed values, never of the file's text."""
+    plan = model.plan
+    assert plan.image is not None
+    outputs = {spec.name: spec.shape for spec in own_output_specs(plan)}
+    extras = outputs.get(plan.prototypes or "", (0, 0))[1] + math.prod(plan.keypoint_shape or (0,))
+    metadata = {
+        "task": plan.task,
+        "names": dict(enumerate(model.labels)),
+        "imgsz": [plan.image.height, plan.image.width],
+        "channels": plan.image.channels,
+        "batch": 1,
+        "stride": math.gcd(_STRIDE, plan.image.height, plan.image.width),
+        "end2end": plan.task != "classify" and next(iter(outputs.values()))[-1] == _SELECTED_FIELDS + extras,
+    }
+    return ascii(metadata | ({"kpt_shape": list(plan.keypoint_shape)} if plan.keypoint_shape else {}))
