@@ -14,7 +14,7 @@ from engines.tasks.registry import TASKS
 from service.api.bodies import read_body
 from service.api.exchanges import EXCHANGE
 from service.api.parameters import InferParameters, checked
-from service.api.replies import documented_errors, dump_json
+from service.api.replies import JsonText, documented_errors, dump_json
 from service.api.uploads import unwrap
 from service.models.registry import ServedModel
 from service.runtime.errors import RequestError
@@ -25,7 +25,6 @@ from service.runtime.runtime import Runtime
 router = APIRouter(tags=["Inference"])
 
 _WRAPPINGS = b"multipart/form-data", b"application/json"
-_ANSWER = b'{%b,%b,"timing_ms":{"queue":%.3f,"preprocess":%.3f,"infer":%.3f,"postprocess":%.3f,"total":%.3f}}'
 
 
 class ImageSize(BaseModel):
@@ -131,14 +130,16 @@ def _payload(data: Bytes, parameters: InferParameters) -> Payload:
 
 
 def _answer(record: RequestRecord) -> Response:
-    total, prepare, run, finish = time.monotonic() - record.arrived, record.prepare_s, record.run_s, record.finish_s
-    assert prepare is not None and run is not None and finish is not None
-    queue = max(0.0, total - prepare - run - finish)
-    timing_ms = 1000 * queue, 1000 * prepare, 1000 * run, 1000 * finish, 1000 * total
-    text = _ANSWER % (_origin(record.model, record.device), record.json[1:-1], *timing_ms)
-    return Response(text, media_type="application/json")
-
-
-@lru_cache(maxsize=256)
-def _origin(model: str, device: str) -> bytes:
-    return dump_json({"model": model, "device": device})[1:-1]
+    assert record.prepare_s is not None and record.run_s is not None and record.finish_s is not None
+    # Whole microseconds, since `round` goes through decimal text.
+    prepare, run, finish = int(1e6 * record.prepare_s), int(1e6 * record.run_s), int(1e6 * record.finish_s)
+    total = int(1e6 * (time.monotonic() - record.arrived))
+    timing_ms = {
+        "queue": max(0, total - prepare - run - finish) / 1000,
+        "preprocess": prepare / 1000,
+        "infer": run / 1000,
+        "postprocess": finish / 1000,
+        "total": total / 1000,
+    }
+    origin = dump_json({"model": record.model, "device": record.device})
+    return JsonText(b'%b,%b,"timing_ms":%b}' % (origin[:-1], record.json[1:-1], dump_json(timing_ms)))
