@@ -365,6 +365,18 @@ static int search_level(Candidates *found, const Level *level, int64_t start) {
     return 0;
 }
 
+static int search_rows(Candidates *found, const int64_t *positions, const uint8_t *logits, int64_t item, int64_t rows) {
+    const int64_t fields = BOX_FIELDS + found->query->classes;
+    float *values = malloc(4 * fields);
+    if (!values) return -1;
+    for (int64_t i = 0; i < rows; i++) {
+        widen(logits + i * fields * item, item, 1, values, fields);
+        consider(found, positions[i], values);
+    }
+    free(values);
+    return 0;
+}
+
 static void sift_down(uint64_t *heap, uint64_t count, uint64_t at) {
     const uint64_t key = heap[at];
     for (uint64_t child; (child = 2 * at + 1) < count; at = child) {
@@ -433,7 +445,7 @@ static Candidates new_candidates(const Query *query, int64_t rows) {
 /* Searches the levels, or a shortlist of `rows` positions and their logits. Fills up to max_det rows of `out` with
  * x1, y1, x2, y2, score, class, and returns how many, or -1 without memory. */
 int64_t detect(const Query *query, const Level *levels, int64_t level_count, const int64_t *positions,
-               const float *logits, int64_t rows, float (*out)[6]) {
+               const uint8_t *logits, int64_t item, int64_t rows, float (*out)[6]) {
     Candidates found = new_candidates(query, level_count ? query->positions : rows);
     if (!found.keys) return -1;
     int64_t status = 0;
@@ -441,7 +453,7 @@ int64_t detect(const Query *query, const Level *levels, int64_t level_count, con
         status = search_level(&found, levels + i, start);
         start += levels[i].anchors * levels[i].height * levels[i].width;
     }
-    for (int64_t i = 0; i < rows; i++) consider(&found, positions[i], logits + i * (BOX_FIELDS + query->classes));
+    if (rows) status = search_rows(&found, positions, logits, item, rows);
     if (!status) status = select_boxes(&found, (float *)(found.boxes + query->positions), out);
     free(found.keys);
     return status;

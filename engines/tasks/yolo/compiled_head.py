@@ -132,7 +132,7 @@ class CompiledHead(CompiledDecoder):
     def __init__(self, library: ctypes.CDLL, head: YoloHead, class_count: int, reader: HeadReader) -> None:
         super().__init__([level.tensor for level in head.levels], reader.geometry.shape[1], class_count)
         self._call = library["detect"]
-        self._call.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_void_p)
+        self._call.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_int64, c_void_p)
         self._call.restype = c_int64
         self._levels = [(level.tensor, len(level.anchors)) for level in head.levels]
         self._geometry = np.ascontiguousarray(reader.geometry, np.float32)
@@ -143,10 +143,8 @@ class CompiledHead(CompiledDecoder):
     ) -> int:
         if shortlist is None:
             levels = self._describe(outputs)
-            return int(self._call(ctypes.byref(query), levels, len(levels), None, None, 0, table.ctypes.data))
-        positions, logits = self._rows(shortlist)
-        rows = (positions.ctypes.data, logits.ctypes.data, len(positions))
-        return int(self._call(ctypes.byref(query), None, 0, *rows, table.ctypes.data))
+            return int(self._call(ctypes.byref(query), levels, len(levels), None, None, 0, 0, table.ctypes.data))
+        return int(self._call(ctypes.byref(query), None, 0, *self._rows(shortlist), table.ctypes.data))
 
     def _describe(self, outputs: Mapping[str, TensorBuffer]) -> "ctypes.Array[_Level]":
         levels, positions = (_Level * len(self._levels))(), 0
@@ -161,11 +159,12 @@ class CompiledHead(CompiledDecoder):
             raise ValueError(f"The outputs have {positions} positions, and the head has {self._positions}.")
         return levels
 
-    def _rows(self, shortlist: Shortlist) -> tuple[Array, Array]:
-        positions = np.array(shortlist.positions, np.int64)  # a copy, so that it stays as it was checked
-        logits = np.require(shortlist.logits, np.float32, ("C", "A"))
+    def _rows(self, shortlist: Shortlist) -> tuple[bytes, bytes, int, int]:
+        """Copies, which stay as they were checked. For so few rows, they cost less than asking for an address."""
+        positions, logits = shortlist.positions.astype(np.int64), shortlist.logits
         if positions.ndim != 1 or logits.shape != (len(positions), BOX_FIELDS + self._classes):
             raise ValueError(f"A shortlist of {positions.shape} positions cannot have {logits.shape} logits.")
-        if positions.view(np.uint64).max(initial=0) >= self._positions:
+        if max(positions.view(np.uint64).tolist(), default=0) >= self._positions:
             raise ValueError(f"The shortlist has a position outside the head's {self._positions}.")
-        return positions, logits
+        logits = logits if logits.dtype == np.float16 else logits.astype(np.float32, copy=False)
+        return positions.tobytes(), logits.tobytes(), logits.itemsize, len(positions)
