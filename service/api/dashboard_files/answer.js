@@ -1,9 +1,9 @@
 // A model's reply to the image that was tried: its objects, classes or outputs.
 
-import { byId, html, table, tone } from "./elements.js";
+import { byId, html, table } from "./elements.js";
 import { outputViews } from "./features.js";
 import { counted, short } from "./numbers.js";
-import { drawDetections, highlight } from "./overlay.js";
+import { drawDetections, highlight, toneOf } from "./overlay.js";
 
 export function showAnswer({ model, device, image, detections, classes, outputs, timing_ms: timing }, picture) {
   const frame = byId("frame");
@@ -27,7 +27,8 @@ export function showAnswer({ model, device, image, detections, classes, outputs,
 }
 
 function scoreTable(found, hasBoxes) {
-  const scores = table(["Class", "", "Score"], found.map((each) => [each.label, scoreBar(each), each.score.toFixed(2)]));
+  const rows = found.map((each, rank) => [each.label, scoreBar(each.score, toneOf(each, rank)), each.score.toFixed(2)]);
+  const scores = table(["Class", "", "Score"], rows);
   if (hasBoxes) {
     [...scores.tBodies[0].rows].forEach((row, rank) => {
       row.tabIndex = 0;
@@ -38,8 +39,8 @@ function scoreTable(found, hasBoxes) {
   return html("div", "rows", scores);
 }
 
-function scoreBar({ score, class_id: classId }) {
-  const filled = html("div", tone(classId));
+function scoreBar(score, colour) {
+  const filled = html("div", colour);
   filled.style.width = `${100 * Math.min(1, Math.max(0, score))}%`;
   return html("div", "score", filled);
 }

@@ -23,7 +23,7 @@ export function outputViews(outputs) {
       "output",
       html("figcaption", "", html("b", "", name), ` ${shape.join("×")}`),
       finite.length && heatMap(grid),
-      html("p", "quiet", `${facts.filter(Boolean).join("; ")}. Blue is below zero and orange above.`),
+      html("p", "quiet", `Values ${facts.filter(Boolean).join("; ")}. Blue is below zero and orange above.`),
     );
   });
 }
@@ -31,7 +31,7 @@ export function outputViews(outputs) {
 // Maps become their mean. Anything else is read as one row, and wrapped.
 function arranged(shape, values) {
   const [rows, columns] = shape.slice(-2);
-  if (shape.length < 3 || rows < 2 || columns < 2 || Math.max(rows, columns) > 8 * Math.min(rows, columns)) {
+  if (shape.length < 4 || rows < 2 || columns < 2 || Math.max(rows, columns) > 8 * Math.min(rows, columns)) {
     const across = Math.ceil(2 * Math.sqrt(values.length));
     return { rows: Math.ceil(values.length / across), columns: across, cells: values, words: "shown in order, row by row" };
   }

@@ -11,12 +11,15 @@ const LIMBS = [
 
 const resizes = new ResizeObserver(([{ target }]) => placeLabels(target));
 
+// Masks and skeletons of one class would merge, so each has a colour of its own.
+export const toneOf = (found, rank) => tone(found.mask || found.keypoints ? rank : found.class_id);
+
 export function drawDetections(frame, detections, { width, height }) {
   const layer = (parts) => svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" }, ...parts);
   const each = (draw) =>
     detections.flatMap((detection, rank) =>
       [draw(detection)].flat().filter(Boolean).map((element) => {
-        element.classList.add(tone(detection.class_id));
+        element.classList.add(toneOf(detection, rank));
         element.dataset.rank = rank;
         return element;
       }),

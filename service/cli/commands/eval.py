@@ -128,9 +128,10 @@ def _mean_average_precision(settings: "ModelConfig", files: Sequence[Path], path
         _note(f"{missing} of the {len(annotations.images)} listed images are not in the folder, and are left out.")
     artifact, device = _build(settings)
     plan = artifact.plan
-    if plan.task == "classify":
+    if plan.task in ("classify", "features"):
         raise AbreastError(
-            "--annotations is for detectors. Leave it out, and give --images a subfolder for each class."
+            "--annotations is for models that give boxes. Leave it out; for a classifier's top-1, give --images a "
+            "subfolder for each class."
         )
     names = labels_for(settings.path.stem, plan, settings.labels) if settings.labels else plan.labels
     categories, how = match_categories(annotations, names, plan.class_count)

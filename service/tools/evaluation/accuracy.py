@@ -12,9 +12,10 @@ import numpy as np
 from engines.builds.loading import open_engine
 from engines.core.devices import Device
 from engines.core.errors import AbreastError, InputError
-from engines.core.payloads import Classes, Detections, EncodedImage, Options, Result
+from engines.core.payloads import Classes, Detections, EncodedImage, FeatureMaps, Options, Poses, Result, Segments
 from engines.core.plan import Artifact
 from engines.tasks.processor import Processor
+from engines.tasks.run_lengths import decode_mask
 from service.common.boxes import iou
 from service.tools.evaluation.annotations import Annotations
 
@@ -24,6 +25,7 @@ MAP_OPTIONS = Options(conf=0.001, iou=0.6, max_det=300, multi_label=True)
 CONFIDENT = Options().conf
 AGREEMENT_OPTIONS = Options(conf=0.1)
 SAME_BOX_IOU = 0.5
+SEEN_KEYPOINT = 0.5
 PATIENCE_S = 60.0
 
 
@@ -41,6 +43,8 @@ class Agreement:
     mean_score_difference: float
     by_class: dict[int, tuple[int, int]]  # agreed and compared; an image counts for its class in FP32
     mean_iou: float | None = None
+    mean_mask_iou: float | None = None
+    mean_keypoint_distance: float | None = None  # in pixels, of those that FP32 sees
 
 
 def run_images(
@@ -116,7 +120,7 @@ def agreement(references: Sequence[Result], results: Sequence[Result]) -> Agreem
     pairs = list(zip(references, results, strict=True))
     compared: Counter[int] = Counter()
     agreed: Counter[int] = Counter()
-    overlaps, differences = [], []
+    overlaps, differences, mask_overlaps, distances = [], [], [], []
     for reference, result in pairs:
         if isinstance(reference, Classes) and isinstance(result, Classes):
             best = reference.class_ids[:1].tolist()
@@ -133,6 +137,11 @@ def agreement(references: Sequence[Result], results: Sequence[Result]) -> Agreem
                 agreed[int(reference.class_ids[ours])] += confident
                 overlaps.append(overlap)
                 differences.append(abs(scores[0] - scores[1]))
+                if isinstance(reference, Segments) and isinstance(result, Segments):
+                    mask_overlaps.append(_mask_iou(reference.masks[ours], result.masks[theirs], result))
+                if isinstance(reference, Poses) and isinstance(result, Poses):
+                    exact, found = reference.keypoints[ours], result.keypoints[theirs]
+                    distances += np.hypot(*(exact - found)[exact[:, 2] >= SEEN_KEYPOINT, :2].T).tolist()
     if not compared:
         raise AbreastError(
             "The model finds nothing in these images, so there is nothing to compare. Give images of what it detects."
@@ -143,7 +152,26 @@ def agreement(references: Sequence[Result], results: Sequence[Result]) -> Agreem
         float(np.mean(differences or 0)),
         {class_id: (agreed[class_id], count) for class_id, count in compared.items()},
         None if isinstance(references[0], Classes) else float(np.mean(overlaps or 0)),
+        *(float(np.mean(values)) if values else None for values in (mask_overlaps, distances)),
     )
+
+
+def _mask_iou(first: str, second: str, image: Detections) -> float:
+    ours, theirs = (decode_mask(counts, image.width, image.height) for counts in (first, second))
+    union = np.count_nonzero(ours | theirs)
+    return np.count_nonzero(ours & theirs) / union if union else 1.0
+
+
+def cosine_similarity(reference: Result, result: Result) -> float:
+    """Of the output that differs most. One that is not finite scores 0."""
+    assert isinstance(reference, FeatureMaps) and isinstance(result, FeatureMaps)
+    similarities = []
+    for name, values in reference.arrays.items():
+        exact, found = (np.ravel(array).astype(np.float64) for array in (values, result.arrays[name]))
+        with np.errstate(all="ignore"):
+            cosine = exact @ found / (np.linalg.norm(exact) * np.linalg.norm(found))
+        similarities.append(1.0 if np.array_equal(exact, found) else float(np.nan_to_num(cosine)))
+    return min(similarities)
 
 
 def _matches(reference: Detections, result: Detections) -> Iterator[tuple[int, int, float]]:

@@ -5,14 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from engines.core.payloads import Result
-from service.tools.evaluation.accuracy import agreement, mean_average_precision
+from engines.core.payloads import FeatureMaps, Result
+from service.tools.evaluation.accuracy import agreement, cosine_similarity, mean_average_precision
 from service.tools.evaluation.annotations import Annotations
 from service.tools.evaluation.class_folders import ClassFolders, top_accuracy
 
 Figures = dict[str, Any]
 
 _HEADINGS = {"map50": "mAP50", "map50_95": "mAP50-95", "top1": "Top-1", "top5": "Top-5"}
+_DIFFERENCES = {
+    "mean_score_difference": "Mean difference in score",
+    "mean_iou": "Mean IoU of matched boxes",
+    "mean_mask_iou": "Mean IoU of their masks",
+    "mean_keypoint_distance": "Mean shift of key points, px",
+}
 
 
 def detector_figures(
@@ -54,6 +60,9 @@ def classifier_figures(
 
 
 def agreement_figures(found: Sequence[Result], exact: Sequence[Result], labels: Sequence[str]) -> Figures:
+    if isinstance(found[0], FeatureMaps):
+        each = [cosine_similarity(*pair) for pair in zip(exact, found, strict=True)]
+        return {"agreement": sum(each) / len(each), "compared": len(each), "least_similarity": min(each)}
     figures = asdict(agreement(exact, found))
     rows = [
         {"label": labels[class_id], "count": compared, "agreement": agreed / compared}
@@ -65,6 +74,9 @@ def agreement_figures(found: Sequence[Result], exact: Sequence[Result], labels: 
 def describe(title: str, figures: Figures) -> str:
     precision = figures["precision"].upper()
     lines = [f"{title} on {figures['device']} in {precision}, {figures['images']} images"]
+    if "least_similarity" in figures:
+        mean, least = figures["agreement"], figures["least_similarity"]
+        return f"{lines[0]}\nCosine similarity with FP32 on the CPU  {mean:.4f} on average, and at least {least:.4f}"
     keys = [key for key in _HEADINGS if key in figures]
     beside = not figures["device"].startswith("cpu")  # which is the reference itself
     if keys:
@@ -73,12 +85,8 @@ def describe(title: str, figures: Figures) -> str:
         lines.append(f"Classes were matched {figures['classes']}.")
     if "agreement" in figures:
         what = "best classes" if figures["mean_iou"] is None else "boxes"
-        lines += [
-            f"Agreement with FP32 on the CPU  {figures['agreement']:.4f} of {figures['compared']} {what}",
-            f"Mean difference in score        {figures['mean_score_difference']:.4f}",
-        ]
-        if figures["mean_iou"] is not None:
-            lines.append(f"Mean IoU of matched boxes       {figures['mean_iou']:.4f}")
+        lines.append(f"Agreement with FP32 on the CPU  {figures['agreement']:.4f} of {figures['compared']} {what}")
+        lines += [f"{words:32}{figures[key]:.4f}" for key, words in _DIFFERENCES.items() if figures[key] is not None]
     return "\n".join([*_class_table(figures, keys, beside), "", *lines])
 
 

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from engines.core.errors import AbreastError
-from engines.core.payloads import Classes, Detections
+from engines.core.payloads import Classes, Detections, FeatureMaps, Poses, Segments
+from engines.tasks.run_lengths import encode_mask
 from service.tools.evaluation.accuracy import agreement, mean_average_precision
 from service.tools.evaluation.annotations import COCO_IDS, locate_images, match_categories, read_annotations
 from service.tools.evaluation.class_folders import match_folders
+from service.tools.evaluation.figures import agreement_figures, describe
 
 
 def detections(*rows):
@@ -150,3 +152,26 @@ def test_each_category_has_its_own_precision(tmp_path):
 )
 def test_folders_are_matched_with_classes(folders, labels, expected):
     assert match_folders(folders, labels, 3).classes == expected
+
+
+def described(found, exact):
+    figures = agreement_figures(found, exact, ["cat"])
+    return " ".join(describe("m", {"device": "gpu", "precision": "int8", "images": len(found), **figures}).split())
+
+
+def test_masks_and_key_points_are_held_against_those_of_fp32():
+    box = vars(detections((*BOX, 0.9, 0)))
+    masks = [Segments(**box, masks=[encode_mask(np.ones((10, tall), bool), 0, 0, 100, 100)]) for tall in (10, 8)]
+    assert described(masks[:1], masks[1:]).endswith("Mean IoU of their masks 0.8000")
+    exact = np.array([[[0, 0, 0.9], [5, 5, 0.9], [9, 9, 0.1]]])
+    poses = [Poses(**box, keypoints=exact + shift) for shift in (np.array([[3, 4, 0], [0, 1, 0], [50, 0, 0]]), 0)]
+    assert described(poses[:1], poses[1:]).endswith("Mean shift of key points, px 3.0000")
+
+
+def test_features_agree_as_far_as_their_worst_output_points_the_same_way():
+    def features(*vector):
+        return FeatureMaps(1, 1, {"zeros": np.zeros(3), "vector": np.array([vector])})
+
+    found = [features(6, 8), features(2, 0), features(np.nan, 0)]
+    assert described(found[:2], [features(1, 0)] * 2).endswith("0.8000 on average, and at least 0.6000")
+    assert described(found[2:], [features(1, 0)]).endswith("at least 0.0000")
