@@ -69,6 +69,12 @@ class Dispatcher:
         else:
             self._scheduler.completed(record.id, record.ended)
 
+    def stop(self) -> None:
+        """Before the progress is closed."""
+        self._loop.remove_reader(self._progress.fd)
+        if self._timer is not None:
+            self._timer.cancel()
+
     def lane_said(self, news: Iterable[Done | Rejected | Skipped | Starved] = ()) -> None:
         self._catch_up()
         for message in news:

@@ -97,6 +97,7 @@ class Runtime:
         self.dispatcher = Dispatcher(
             self.scheduler, self.lanes, self._progress, drops_late_work=admission.policy != "fifo"
         )
+        self._closing.callback(self.dispatcher.stop)
         for name in self.config.models:
             self.add_model([each for each in placements if each.name == name], labels[name])
         chores = [self._follow_bandwidth(), self._follow_heat(), self._follow_board()]
