@@ -10,15 +10,17 @@ overload they are open loops: an arrival that finds no connection free opens one
 import json
 import multiprocessing
 import shutil
+import socket
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks import baseline
 from benchmarks.clients import Message, Reply, closed_loop, percentile_ms
 from benchmarks.common import (
     argument_parser,
@@ -103,10 +105,30 @@ def capacity(server: Server, pool: Executor, messages: list[Message], limit: flo
     return served
 
 
+def probe_s(server: Server) -> float:
+    """The time that a liveness probe takes on a new connection, in the middle of a run."""
+    time.sleep(SECONDS / 2)
+    began = time.monotonic()
+    with socket.create_connection(server.address, timeout=30) as connection:
+        connection.sendall(b"GET /v2/health/live HTTP/1.0\r\n\r\n")
+        assert connection.recv(12).endswith(b"200")
+    return time.monotonic() - began
+
+
+def decode_ms(jpegs: list[bytes]) -> float:
+    """Tells a fast host from a slow one."""
+    began = time.thread_time()
+    for jpeg in jpegs:
+        baseline.decode(jpeg)
+    return 1000 * (time.thread_time() - began) / len(jpegs)
+
+
 def overload(server: Server, pool: Executor, messages: list[Message], per_second: float) -> None:
     for load in LOADS:
         arguments = server.url, messages, load * per_second / GENERATORS, SECONDS, DEADLINE_MS / 1000
-        replies, busy = together(pool, flood, *arguments)
+        with ThreadPoolExecutor(1) as prober:
+            probe = prober.submit(probe_s, server)
+            replies, busy = together(pool, flood, *arguments)
         on_time = [each for each in replies if each.status == 200 and each.latency_s <= DEADLINE_MS / 1000]
         goodput = sum(each.at <= SECONDS for each in on_time) / SECONDS
         target = f" Target 85% {verdict(goodput >= 0.85 * per_second)}." if load == LOADS[-1] else ""
@@ -116,7 +138,8 @@ def overload(server: Server, pool: Executor, messages: list[Message], per_second
         print(
             f"  {load:>4}x: {len(replies) / SECONDS:.0f} offered, {sent / SECONDS:.0f} sent and {goodput:.0f} on time "
             f"a second, {goodput / per_second:.0%} of capacity.{target} {statuses}; "
-            f"the median refusal took {statistics.median(refusals_ms):.0f} ms; generator {busy:.0%}",
+            f"the median refusal took {statistics.median(refusals_ms):.0f} ms, and a probe {probe.result():.2f} s; "
+            f"generator {busy:.0%}",
             flush=True,
         )
 
@@ -135,7 +158,8 @@ def main() -> int:
             build_config = ModelConfig(path=model).build_config()
             limit = builder.submit(device_limit, build_config, Path(home), arguments.timing_cache).result()
         hardware = describe_hardware(Device("gpu"), read_board()).name
-        print(f"{hardware}, with {machine()}. The device's limit is {limit:.0f} runs a second.", flush=True)
+        print(f"{hardware}, with {machine()}, on which a bare decode takes {decode_ms(jpegs):.2f} ms.")
+        print(f"The device's limit is {limit:.0f} runs a second.", flush=True)
         with serving(config=shapes_table("yolo", "gpu", path=str(model)), env={"ABREAST_HOME": home}) as server:
             for name, bodies, query, target in (("Frames", frames, queries[0], 0.7), ("JPEGs", jpegs, "", 0.5)):
                 print(name)
