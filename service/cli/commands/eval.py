@@ -206,9 +206,10 @@ def _build(settings: "ModelConfig") -> tuple["Artifact", Device]:
             _note(f"Not on the {candidate.kind.upper()}: {error}")
     else:
         artifact = build(settings.build_config(), device.kind)
-    if artifact.plan.task in ("raw", "features"):
-        unread = f"{settings.path} is neither a detector nor a classifier that Abreast can decode."
-        raise AbreastError(artifact.plan.question or unread)
+    if artifact.plan.question or artifact.plan.task == "raw":
+        raise AbreastError(
+            artifact.plan.question or f"{settings.path} takes tensors and no image. Give eval an image model."
+        )
     if "precision" in settings.model_fields_set and artifact.plan.precision != settings.precision:
         _note(f"The CPU computes in FP32, so these figures say nothing about {settings.precision.upper()}.")
     return artifact, Device("dla", device.index or 0) if device.kind == "dla" else device

@@ -93,3 +93,5 @@ def test_top_1_and_top_5_come_from_a_folder_for_each_class(tmp_path):
         ("verdant", 0.5, 1),
     ]
     assert "leave out 1 of the 5 images" in run.stderr and "no class 'cat'" in run.stderr
+    run = run_abreast("eval", "m.onnx", "--images", "set", "--device", "cpu", "--task", "features", cwd=tmp_path)
+    assert "Cosine similarity with FP32 on the CPU  1.0000" in run.stdout, run.stderr
