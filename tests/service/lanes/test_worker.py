@@ -41,7 +41,7 @@ class FakeLane:
         self.decoding = defaultdict(threading.Event)
         self.may_end = defaultdict(threading.Event)
         self.submitted, self.errors, self.heard = [], {}, []
-        self.wake_ups = 0
+        self.wake_ups, self.finished_by_device = 0, []
         self.model = LoadedModel(None, self, self, [[None] for _ in range(4)], run_s=RUN_S)
         self.watchdog = Mock()
         self._pool = SharedPool()
@@ -68,6 +68,7 @@ class FakeLane:
         slot[0] = prepared
 
     def finish(self, prepared, slot, options):
+        self.finished_by_device.append(threading.current_thread() is self._thread)
         return slot[0]
 
     def submit(self, slot):
@@ -78,12 +79,12 @@ class FakeLane:
             raise run
         self.now += run
 
-    def offer(self, id, name, *more, priority=2, deadline=math.inf):
+    def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25):
         self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
         buffer = self._pool.acquire(len(name))
         buffer.view[:] = name.encode()
         handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
-        self.front.send(SubmitJob(id, "a", handle, pack_options(Options()), priority, deadline), *more)
+        self.front.send(SubmitJob(id, "a", handle, pack_options(Options(conf)), priority, deadline), *more)
 
     def run(self, id, name, *runs, **options):
         for run in runs:
@@ -150,6 +151,34 @@ def test_jobs_run_in_the_order_of_their_grants_and_never_without_one(lane):
     lane.front.send(Drop(1))
     lane.hear(Skipped, 1)
     assert lane.submitted == ["c", "a"]
+
+
+def test_only_the_most_urgent_of_a_deep_queue_are_decoded_before_their_grant(lane):
+    for id in range(8):
+        lane.offer(id, f"job {id}")
+    lane.offer(8, "urgent", priority=1)
+    lane.hear(PREPARED, 8)
+    lane.runs.put(RUN_S)
+    lane.front.send(Grant(7))
+    lane.hear(Done, 7)
+    assert [lane.decoding[f"job {id}"].is_set() for id in (5, 6)] == [False, False]
+    lane.front.send(Drop(8), Drop(0))
+    lane.hear(PREPARED, 5)
+    lane.front.send(*map(Drop, range(1, 7)))
+    lane.hear(Skipped, 6)
+
+
+def test_the_devices_thread_finishes_a_job_only_if_the_last_like_it_was_quick(lane):
+    def run(id, conf, prepare_s):
+        lane.run(id, f"slow {id}", RUN_S, conf=conf)
+        assert lane.decoding[f"slow {id}"].wait(60)
+        lane.now += prepare_s
+        lane.may_end[f"slow {id}"].set()
+        lane.hear(Done, id)
+
+    for id, case in enumerate([(0.25, 100), (0.25, 100), (0.001, 100), (0.001, 0)]):
+        run(id, *case)
+    assert lane.finished_by_device == [False, True, False, False]
 
 
 def test_a_job_past_its_deadline_never_reaches_the_device(lane):
