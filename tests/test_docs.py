@@ -1,5 +1,6 @@
 """The manual's commands are run, its configurations loaded and its links followed."""
 
+import json
 import os
 import re
 import shlex
@@ -61,12 +62,15 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     graphs.detector(folder / "yolov5s.onnx")
     graphs.classifier(folder / "resnet18.onnx", size=224)
-    for name in ("frames", "other-frames", "docs", "service/models/defaults"):
+    for name in ("frames", "other-frames", "val/0", "docs", "service/models/defaults"):
         (folder / name).mkdir(parents=True)
     for number, picture in enumerate(distinct_pictures(4)):
         (folder / ("frames", "other-frames")[number % 2] / f"{number}.jpg").write_bytes(picture)
-    for name in ("photo.jpg", "service/models/defaults/shapes.jpg"):
+    for name in ("photo.jpg", "val/0/1.jpg", "service/models/defaults/shapes.jpg"):
         (folder / name).write_bytes(PICTURE)
+    boxes = {"images": [{"id": 0, "file_name": "0.jpg"}], "categories": [{"id": 0, "name": "thing 0"}]}
+    boxes["annotations"] = [{"image_id": 0, "category_id": 0, "bbox": [0, 0, 1, 1]}]
+    (folder / "boxes.json").write_text(json.dumps(boxes))
     shutil.copy(ROOT / "docs" / "sample-profile.json", folder / "docs")
     shutil.copytree(ROOT / "scenarios", folder / "scenarios")
     for scenario in (folder / "scenarios").iterdir():
