@@ -9,7 +9,17 @@ from importlib.util import find_spec
 
 from benchmarks.common import argument_parser
 
-WITH_DATA = ["processing", "reduced_decode", "serving", "growth", "peers", "overload", "start", "dashboard_cost"]
+WITH_DATA = [
+    "processing",
+    "heads",
+    "reduced_decode",
+    "serving",
+    "growth",
+    "peers",
+    "overload",
+    "start",
+    "dashboard_cost",
+]
 WITH_DATA += ["front", "accuracy", "contention_curve"]
 WITHOUT_DATA = ["simulated_admission", "decision_time", "fleet", "soak"]
 ON_A_GPU = ["gpu_engine", "gpu_server", "gpu_contention"]

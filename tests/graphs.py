@@ -149,7 +149,9 @@ def detector(
     return graph.save(path, outputs, metadata, external)
 
 
-def anchor_free_detector(path, *, classes=3, size=(64, 64), names=True, transposed=False, box_scale=1.0, seed=0):
+def anchor_free_detector(
+    path, *, classes=3, size=(64, 64), names=True, transposed=False, box_scale=1.0, extras=None, seed=0
+):
     """A YOLOv8: box sides as distributions over 4 bins, and the output 1 x (4 + classes) x N."""
     graph = Graph(seed)
     features = _pyramid(graph, graph.input("images", [1, 3, *size]), 3, 3, False, None)
@@ -167,10 +169,19 @@ def anchor_free_detector(path, *, classes=3, size=(64, 64), names=True, transpos
     near, far = graph.add("Split", graph.add("Reshape", sides, [1, 4, -1]), [2, 2], axis=1, outputs=2)
     centre = graph.add("Add", graph.add("Mul", graph.add("Sub", far, near), 0.5), np.concatenate(centres, 1))
     boxes = graph.add("Mul", graph.add("Concat", centre, graph.add("Add", near, far), axis=1), np.concatenate(strides))
-    x = graph.add("Concat", boxes, graph.add("Sigmoid", scores), axis=1, name="columns")
+    parts, more = [boxes, graph.add("Sigmoid", scores)], []
+    if extras:  # three mask coefficients, or one key point
+        values = graph.add("Concat", *(graph.add("Reshape", graph.conv(x, 8, 3), [1, 3, -1]) for x in features), axis=2)
+        place, seen = graph.add("Split", values, [2, 1], axis=1, outputs=2)
+        place = graph.add("Mul", graph.add("Add", place, np.concatenate(centres, 1)), np.concatenate(strides))
+        parts += [values] if extras == "masks" else [place, graph.add("Sigmoid", seen)]
+        more = [graph.silu(graph.conv(features[0], 8, 3, 3))] if extras == "masks" else []
+    x = graph.add("Concat", *parts, axis=1, name="columns")
     if transposed:
         x = graph.add("Transpose", x, perm=[0, 2, 1])
-    return graph.save(path, [x], {"names": str([f"thing {number}" for number in range(classes)])} if names else None)
+    return graph.save(
+        path, [x, *more], {"names": str([f"thing {number}" for number in range(classes)])} if names else None
+    )
 
 
 def classifier(path, *, classes=10, size=32, softmax=False, names=False, seed=0):
@@ -186,6 +197,20 @@ def classifier(path, *, classes=10, size=32, softmax=False, names=False, seed=0)
     if softmax:
         x = graph.add("Softmax", x, axis=1, name="probabilities")
     return graph.save(path, [x], {"names": str([f"kind {number}" for number in range(classes)])} if names else None)
+
+
+def backbone(path, ending="pooled"):
+    """A ResNet without its last layer, with the input "input" and the output "vector_out", or with another ending."""
+    graph = Graph()
+    x = graph.add("Relu", graph.conv(graph.input("input", [1, 3, 32, 32]), 3, 8, 3, 2))
+    x = graph.conv(x, 8, 10) if ending == "squeezenet" else graph.add("Add", x, graph.conv(x, 8, 8, 3))
+    maps = graph.add("Relu", x)
+    x = graph.add("Flatten", graph.add("GlobalAveragePool", maps), name="vector")
+    if ending in ("linear", "normalised"):
+        x = graph.add("Gemm", x, graph.random.normal(0, 1, (8, 16)))
+    if ending == "normalised":
+        x = graph.add("Div", x, graph.add("ReduceL2", x, axes=[1]))
+    return graph.save(path, [x, maps] if ending == "two" else [x])
 
 
 def raw_model(path, *, tail=True, seed=0):

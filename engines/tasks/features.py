@@ -35,7 +35,7 @@ class FeaturesAnswer(BaseModel):
 
 class Features(Task):
     name = "features"
-    noun = "a model of features"
+    noun = "a feature extractor"
     own_settings = ("preprocess",)
     reply_schema = FeaturesAnswer
 

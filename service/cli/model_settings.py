@@ -33,6 +33,7 @@ PreprocessOption = Annotated[
     str | None,
     typer.Option(metavar="KEYS", help="As in the configuration, such as 'channels = \"bgr\", scale = 1'."),
 ]
+LabelsOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Class names, if the model has none.")]
 InputSizeOption = Annotated[str | None, typer.Option(metavar="HxW", help="For a dynamic export, such as 384x640.")]
 AnchorsOption = Annotated[
     list[str] | None,

@@ -14,6 +14,7 @@ from service.cli.model_settings import (
     CalibrationOption,
     Fp16LayerOption,
     InputSizeOption,
+    LabelsOption,
     ModelArgument,
     OutputFormOption,
     PrecisionOption,
@@ -55,7 +56,7 @@ def command(
     max_drop: Annotated[
         float | None, typer.Option(help="Exit with 1 if mAP50-95, or top-1, is more than this below that of FP32.")
     ] = None,
-    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class names, if the model has none.")] = None,
+    labels: LabelsOption = None,
     task: TaskOption = None,
     output: OutputFormOption = None,
     preprocess: PreprocessOption = None,

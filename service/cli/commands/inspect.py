@@ -1,24 +1,32 @@
 """abreast inspect"""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from engines.core.errors import AbreastError, Unsettled
 from service.cli.model_settings import (
     AnchorsOption,
     CalibrationOption,
     Fp16LayerOption,
     InputSizeOption,
+    LabelsOption,
     ModelArgument,
+    OutputFormOption,
     PrecisionOption,
+    PreprocessOption,
     SettingsOption,
     TaskOption,
     model_settings,
 )
-from service.cli.options import JsonOption, print_json, results
+from service.cli.options import JsonOption, notes, print_json, results
 
 if TYPE_CHECKING:
     from engines.core.plan import BuildConfig
+    from service.config.schema import ModelConfig
+
+_LEAST_STEADINESS = 0.05
 
 
 def command(
@@ -27,15 +35,25 @@ def command(
     calibration: CalibrationOption = None,
     fp16_layer: Fp16LayerOption = None,
     task: TaskOption = None,
+    output: OutputFormOption = None,
+    preprocess: PreprocessOption = None,
     input_size: InputSizeOption = None,
     anchors: AnchorsOption = None,
+    labels: LabelsOption = None,
     config: SettingsOption = None,
+    images: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Run it on up to 16 of these pictures, and try other ways to read it."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the pictures are drawn. Default: MODEL-results.")
+    ] = None,
     nodes: Annotated[
         bool, typer.Option("--nodes", help="Also list the DLA's nodes, as --fp16-layer names them.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what runs on the DLA, what moves to the CPU and why. Needs no Jetson.
+    """Show how a model is read, what runs on the DLA, and what moves to the CPU and why. Needs no Jetson.
 
     Example: abreast inspect yolov5s.onnx
     """
@@ -46,17 +64,47 @@ def command(
         calibration=calibration,
         fp16_layers=fp16_layer,
         task=task,
+        output=output,
+        preprocess=preprocess,
+        labels=labels,
         input_size=input_size,
         anchors=anchors,
     )
-    facts = {"model": str(model), **_inspect(settings.build_config())}
+    if out and not images:
+        raise AbreastError("--out is where the results for --images are drawn. Give --images too.")
+    trial = _try(settings, images, out or Path(f"{model.stem}-results")) if images else None
+    try:
+        facts = {"model": str(model), **_inspect(settings.build_config()), **({"trial": trial} if trial else {})}
+    except Unsettled as question:
+        if trial is None:
+            raise
+        raise AbreastError("\n".join([str(question), *_trial(trial, is_open=True)])) from None
     if as_json:
         print_json(facts)
         return
-    lines = [f"{model}: {_task(facts)}", *_cut(facts)]
+    lines = [f"{model}: {_task(facts)}", *_reading(facts), *_cut(facts)]
     if nodes:
         lines += ["", "Nodes on the DLA", *_columns([list(node.values()) for node in facts["dla_nodes"]])]
+    if trial:
+        lines += _trial(trial, is_open=facts["question"] is not None)
     results.print("\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines), soft_wrap=True)
+
+
+def _try(settings: "ModelConfig", images: Path, out: Path) -> dict[str, Any]:
+    from service.config.labels import labels_for
+    from service.tools.preview.trial import try_on_pictures
+
+    on_the_cpu = settings.build_config().model_copy(update={"precision": "fp32", "calibration": None})
+    return {
+        "folder": str(out),
+        **try_on_pictures(
+            on_the_cpu,
+            images,
+            out,
+            lambda plan: labels_for(settings.path.stem, plan, settings.labels),
+            lambda text: notes.print(text, soft_wrap=True),
+        ),
+    }
 
 
 def _inspect(build_config: "BuildConfig") -> dict[str, Any]:
@@ -70,6 +118,7 @@ def _inspect(build_config: "BuildConfig") -> dict[str, Any]:
     )
     return {
         **plan.model_dump(include={"task", "decoding", "precision", "image", "head", "class_count", "labels"}),
+        **plan.model_dump(include={"grid", "table", "reading", "assumed", "question"}),
         "fits_dla": refusal is None,
         "refusal": refusal,
         "dla_share": plan.device_macs / plan.total_macs if plan.total_macs else 0.0,
@@ -95,7 +144,31 @@ def _task(facts: dict[str, Any]) -> str:
     kind = TASKS[facts["task"]].noun
     names = "named" if facts["labels"] else "unnamed"
     classes = f"{facts['class_count']} {names} class{'es' * (facts['class_count'] > 1)}"
-    return f"{kind} of {classes}, for {facts['image']['height']}x{facts['image']['width']} images"
+    kind += f" of {classes}" * (facts["class_count"] > 0)
+    return f"{kind}, for {facts['image']['height']}x{facts['image']['width']} images"
+
+
+def _reading(facts: dict[str, Any]) -> list[str]:
+    parts = {
+        "How it is read": facts["reading"],
+        "Assumed": facts["assumed"],
+        "It takes no images until this is settled": [facts["question"]] * bool(facts["question"]),
+    }
+    return [line for title, texts in parts.items() if texts for line in ("", title, *(f"  {text}" for text in texts))]
+
+
+def _trial(trial: dict[str, Any], *, is_open: bool) -> list[str]:
+    pictures = [[Path(each["file"]).name, each["found"]] for each in trial["pictures"]]
+    lines = ["", f"On the CPU in FP32, and drawn in {trial['folder']}", *_columns(pictures), ""]
+    if not trial["tried"]:
+        return [*lines, "Other settings are compared only for boxes or classes, and on three pictures or more."]
+    lines += ["Steadiness: the score that a picture shares with a mirrored, smaller view of itself"]
+    lines += [*_columns([[f"{each['steadiness']:.2f}", each["settings"]] for each in trial["tried"]]), ""]
+    if trial["better"]:
+        return [*lines, "This does clearly better. Put it in the model's table:", *(f"  {x}" for x in trial["better"])]
+    if max(each["steadiness"] for each in trial["tried"]) < _LEAST_STEADINESS:
+        return [*lines, "No setting finds anything steady. Give pictures that show what the model was trained on."]
+    return [*lines, "These pictures do not settle it." if is_open else "No other setting does clearly better."]
 
 
 def _cut(facts: dict[str, Any]) -> list[str]:
@@ -123,6 +196,8 @@ def _cut(facts: dict[str, Any]) -> list[str]:
                 for level in facts["head"]["levels"]
             ]
         )
+    if facts["grid"]:
+        lines += ["", "The anchor-free head: Abreast decodes the boxes on the CPU, in place of its last nodes"]
     if facts["rewrites"]:
         lines += ["", "Changes", *(f"  {note}" for note in facts["rewrites"])]
     if facts["moved"]:
@@ -130,7 +205,7 @@ def _cut(facts: dict[str, Any]) -> list[str]:
         lines += _columns([[node["name"], node["op"], node["reason"]] for node in facts["moved"]])
     if not facts["refusal"]:
         lines += ["", "This follows Orin's documented rules. TensorRT may move more nodes in `abreast build`."]
-        lines += facts["warnings"]
+        lines += [warning for warning in facts["warnings"] if warning not in facts["assumed"]]
     return lines
 
 

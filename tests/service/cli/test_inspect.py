@@ -1,11 +1,16 @@
 import json
 
+import numpy as np
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from engines.core.errors import AbreastError
 from service.cli.main import app
+from service.models.defaults.embedded import SHAPES_MODEL
 from tests import graphs
+from tests.heads import Detector, Form
+from tests.scenes import distinct_pictures
 
 
 def inspect(*arguments):
@@ -57,3 +62,41 @@ def test_settings_come_from_options_or_a_configuration(tmp_path):
     ):
         with pytest.raises(AbreastError, match=message):
             inspect(dynamic, *arguments)
+
+
+def test_the_reading_is_stated_with_what_is_assumed_or_open(tmp_path):
+    text = inspect(Detector(Form("yolox", "undecoded"), tmp_path / "m.onnx").path, "--preprocess", "{fit='Stretch'}")
+    assert "YOLOX's offsets" in text and "stretched to 64x96, in BGR from 0 to 255" in text
+    assert "does not tell the channels, scale, mean and std" in text
+    path = Detector(Form("yolox", "undecoded", one_layer=True), tmp_path / "m.onnx").path
+    assert 'Set output = "yolox"' in inspect(path, "--json")["question"]
+    assert inspect(path, "--json", "--output", "YOLOX")["class_count"] == 3
+    with pytest.raises(AbreastError, match="Give keys and values"):
+        inspect(path, "--preprocess", "bgr")
+
+
+def test_pictures_are_drawn_and_a_better_setting_is_named(tmp_path):
+    frames, out = tmp_path / "frames", tmp_path / "frames" / "drawn"
+    frames.mkdir()
+    for number, picture in enumerate([*distinct_pictures(5), b"no picture"]):
+        (frames / f"{number}.jpg").write_bytes(picture)
+    arguments = SHAPES_MODEL, "--images", frames, "--out", out
+    text = inspect(*arguments, "--preprocess", "scale=1")
+    line = text.split("Put it in the model's table:")[1].strip()
+    trial = inspect(*arguments, "--json", "--preprocess", line)["trial"]
+    assert 'scale = "1/255"' in line and "bgr" not in line and trial["better"] is None
+    assert len(trial["pictures"]) == len(list(out.iterdir())) == 5
+    first = trial["pictures"][0]
+    drawn, original = (np.asarray(Image.open(first[key]), float) for key in ("drawing", "file"))
+    assert 0.005 < (np.abs(drawn - original) > 60).mean() < 0.3
+
+
+@pytest.mark.parametrize(("extras", "found"), [("masks", "0.82"), ("keypoints", "0.82"), ("angle", "1x120x8 from")])
+def test_every_task_is_drawn(tmp_path, extras, found):
+    detector = Detector(Form("distributions", extras=extras), tmp_path / "m.onnx")
+    Image.frombytes("RGB", (192, 128), detector.frame.data).save(tmp_path / "a.png")
+    task = ("--task", "features") if extras == "angle" else ()
+    (picture,) = inspect(detector.path, "--json", "--images", tmp_path, "--out", tmp_path / "o", *task)["trial"][
+        "pictures"
+    ]
+    assert found in picture["found"] and Image.open(picture["drawing"]).size == (192, 128)
