@@ -57,6 +57,8 @@ def image_input(model: ModelFile, convention: Convention, evidence: Evidence) ->
     image = _image(model, choices.values, convention)
     if model.own_input.dtype == "uint8" and (image.scale, any(image.mean), set(image.std)) != (1, False, {1}):
         raise ModelError(f"{model.settings.path} takes uint8 pixels. Remove scale, mean and std from preprocess.")
+    if doubt := _doubt(model, image, given):
+        evidence.warn(doubt)
     evidence.found(f"Images are {describe_input(image)}.")
     keys = ("fit", *(("channels",) if image.channels == 3 else ()), *_VALUES)
     if unknown := [key for key in keys if key not in choices.settled]:
@@ -65,6 +67,18 @@ def image_input(model: ModelFile, convention: Convention, evidence: Evidence) ->
             "Check it with `abreast inspect --images`."
         )
     return image
+
+
+def _doubt(model: ModelFile, image: ImageInput, given: Preprocess) -> str | None:
+    """For values that are allowed, and nearly always a slip."""
+    span = 255 * image.scale / image.std[0]
+    if span > 2 * 255:
+        return f'preprocess gives values that span {span:g}. Pixels are multiplied by scale: did you mean "1/255"?'
+    if max(image.mean) > 255 * image.scale:
+        return "preprocess.mean is larger than any scaled pixel. If it is for pixels from 0 to 255, add scale = 1."
+    if (given.scale or given.mean or given.std) and span * model.planes.gain < 0.1:
+        return "The graph divides its input itself, and so does preprocess. Remove scale, mean and std."
+    return None
 
 
 def _read_values(model: ModelFile, convention: Convention, choices: _Choices, evidence: Evidence) -> None:

@@ -19,7 +19,7 @@ def read_task(original: Network, build_config: BuildConfig) -> tuple[Network, In
     try:
         network, interpretation = _read(original, build_config, implied)
     except Unsettled as question:
-        if _is_meant_for_images(build_config):
+        if _is_meant_for_images(build_config) or not original.shapes.keys() >= set(original.outputs):
             raise
         network, interpretation = original, Interpretation("raw", "raw", question=str(question))
     for key in dict.fromkeys(key for task in TASKS.values() for key in task.own_settings):

@@ -26,7 +26,7 @@ from service.api.kserve_tensors import (
     write_output,
 )
 from service.api.replies import documented_errors, dump_json, json_reply
-from service.api.triton_config import TritonConfig, triton_config
+from service.api.triton_config import TritonConfig, described_tensors, triton_config
 from service.api.uploads import MOST_JSON_VALUES, count_json_values
 from service.config.validation import suggest
 from service.models.registry import ServedModel
@@ -196,7 +196,9 @@ async def model_config(name: str, request: Request) -> Response:
     if "version" not in request.path_params and f"{name}/config" in runtime.models:
         return json_reply((await model_metadata(f"{name}/config", request)).model_dump())
     _check_version(request)
-    return json_reply(triton_config(runtime.model(name)).model_dump())
+    reply = json_reply(triton_config(runtime.model(name), request.headers.get("user-agent", "")).model_dump())
+    reply.headers["vary"] = "User-Agent"
+    return reply
 
 
 @router.get("/v2/models/{name:path}", responses=_ABOUT_A_MODEL)
@@ -206,17 +208,14 @@ async def model_metadata(name: str, request: Request) -> ModelMetadata:
         raise HTTPException(405, headers={"allow": "POST"})
     _check_version(request)
     model: ServedModel = request.app.state.runtime.model(name)
-    plan, for_images = model.plan, _metadata(model.task.output_specs(model.plan))
-    inputs, outputs = _metadata(plan.model_inputs), _metadata(own_output_specs(plan))
-    if model.task.describes_image_input:
-        inputs, outputs = [TensorMetadata(name="image", datatype="BYTES", shape=[1])], for_images
+    inputs, outputs = described_tensors(model)
     return ModelMetadata(
         name=name,
         versions=[_ONLY_VERSION],
         platform="abreast",
-        inputs=inputs,
-        outputs=outputs,
-        image_outputs=for_images if plan.image else [],
+        inputs=_metadata(inputs),
+        outputs=_metadata(outputs),
+        image_outputs=_metadata(model.task.output_specs(model.plan)) if model.plan.image else [],
     )
 
 

@@ -10,6 +10,7 @@ from engines.tasks.task import own_output_specs
 from service.api.kserve_tensors import DATATYPES
 from service.models.registry import ServedModel
 
+_TRITONS_CPP_CLIENT = "libcurl-agent/"
 _ULTRALYTICS_TASKS = ("detect", "segment", "pose", "classify")
 _SELECTED_FIELDS = 6  # corners, score and class
 _STRIDE = 32  # its client only rounds the image's size to it
@@ -31,15 +32,28 @@ class TritonConfig(BaseModel):
     parameters: dict[str, dict[str, str]] = Field(description="`metadata` is for Ultralytics' client.")
 
 
-def triton_config(model: ServedModel) -> TritonConfig:
+def described_tensors(model: ServedModel) -> tuple[Sequence[TensorSpec], Sequence[TensorSpec]]:
+    """The inputs and outputs that its KServe metadata lists."""
+    if model.task.describes_image_input:
+        return [TensorSpec(name="image", shape=(1,), dtype="object")], model.task.output_specs(model.plan)
+    return model.plan.model_inputs, own_output_specs(model.plan)
+
+
+def triton_config(model: ServedModel, user_agent: str) -> TritonConfig:
+    """Ultralytics can send only the model's own tensor, and perf_analyzer takes only what the metadata also lists."""
     plan = model.plan
+    inputs, outputs = described_tensors(model)
+    if not user_agent.startswith(_TRITONS_CPP_CLIENT):
+        inputs, outputs = plan.model_inputs, own_output_specs(plan)
     metadata = {"metadata": {"string_value": _metadata(model)}} if plan.task in _ULTRALYTICS_TASKS else {}
-    inputs, outputs = _tensors(plan.model_inputs), _tensors(own_output_specs(plan))
-    return TritonConfig(name=model.name, input=inputs, output=outputs, parameters=metadata)
+    return TritonConfig(name=model.name, input=_tensors(inputs), output=_tensors(outputs), parameters=metadata)
 
 
 def _tensors(specs: Sequence[TensorSpec]) -> list[TritonTensor]:
-    return [TritonTensor(name=s.name, data_type=f"TYPE_{DATATYPES[s.dtype]}", dims=list(s.shape)) for s in specs]
+    kinds = DATATYPES | {"object": "STRING"}
+    return [
+        TritonTensor(name=spec.name, data_type=f"TYPE_{kinds[spec.dtype]}", dims=list(spec.shape)) for spec in specs
+    ]
 
 
 def _metadata(model: ServedModel) -> str:

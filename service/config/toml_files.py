@@ -45,6 +45,8 @@ def _remedy(path: Path, text: str, complaint: str) -> str:
     line = text.split("\n")[int(number[1]) - 1] if number else ""
     if "\N{NO-BREAK SPACE}" in line:
         return "The line holds a no-break space, as web pages leave. Type its spaces again."
+    if fraction := re.search(r"= *([0-9.]+ */ *[0-9.]+)", line):
+        return f'TOML has no fractions. Write it in quotes: "{fraction[1]}".'
     if "\\" in line:
         return "Write a path with / or in 'single' quotes."
     return 'Write key = value, with text in "straight" quotes, decimals with a point, and true or false in lower case.'

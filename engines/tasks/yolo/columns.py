@@ -30,10 +30,10 @@ def arrangements(network: Network, names: Sequence[str]) -> Iterator[list[Column
                 rows, fields = sides[::-1] if transposed else sides
                 first = Columns(tensor=name, rows=rows, start=0, stop=fields, transposed=transposed)
                 others = [part for other in names if other != name and (part := _beside(network, other, rows))]
-                if fields > BOX:
-                    yield [first]
                 if fields in (BOX, BOX + 1) and 0 < len(others) == len(names) - 1 <= 2:
                     yield [first, *others]
+                if fields > BOX:
+                    yield [first]
 
 
 def _beside(network: Network, name: str, rows: int) -> Columns | None:

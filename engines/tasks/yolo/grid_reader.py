@@ -34,8 +34,8 @@ class GridReader:
                 )
             objectness = np.ones(len(cells), np.float32)
             if level.objectness:
-                objectness = sigmoid(_read(outputs[level.objectness], cells)[:, 0])
-            scores = sigmoid(_read(outputs[level.scores], cells))
+                objectness = _scores(outputs[level.objectness], cells)[:, 0]
+            scores = _scores(outputs[level.scores], cells)
             parts.append((boxes * np.float32(level.stride), scores, objectness, cells + start))
         return Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -65,6 +65,11 @@ class GridReader:
 def _read(buffer: TensorBuffer, cells: Array) -> Array:
     fields = buffer.spec.shape[1]
     return gather(buffer, fields, cells).astype(np.float32) if len(cells) else np.empty((0, fields), np.float32)
+
+
+def _scores(buffer: TensorBuffer, cells: Array) -> Array:
+    logits = _read(buffer, cells)
+    return np.where(np.isfinite(logits), sigmoid(logits), np.float32(np.nan))  # an overflow is no certainty
 
 
 def _places(buffer: TensorBuffer, cells: Array) -> Array:

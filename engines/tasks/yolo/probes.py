@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from engines.core.errors import ModelError
 from engines.core.tensors import Array
 from engines.graph.network import RESHAPES, Network, Node, Runner, probe_inputs
 
@@ -33,7 +34,11 @@ def _is_trained(network: Network, producers: dict[str, Node], name: str) -> bool
     node = producers.get(name)
     if node and node.op == "Add" and len(network.variables(node)) == 1:
         bias = next(read for read in node.inputs if read in network.constants)
-        node = producers.get(network.variables(node)[0]) if network.size(bias) in (1, *network.shapes[name]) else None
+        node = (
+            producers.get(network.variables(node)[0])
+            if network.size(bias) in (1, *network.shapes.get(name, ()))
+            else None
+        )
     if node and node.op == "Mul" and (cast := producers.get(node.inputs[0])) and cast.op == "Cast":
         node = producers.get(cast.inputs[0])
     if node is None or node.op not in _WEIGHTED:
@@ -50,6 +55,8 @@ class TailProbes:
     def __init__(self, network: Network, outputs: Sequence[str]) -> None:
         self._network, self._outputs = network, outputs
         self.sources = last_layers(network, outputs)
+        if not network.shapes.keys() >= set(self.sources):
+            raise ModelError("The size of its last layers depends on the data.")
         tail = network.between(self.sources, outputs)
         self.nodes = tail.nodes
         self.run = Runner(tail)

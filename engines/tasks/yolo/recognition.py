@@ -56,17 +56,14 @@ def _read_before(selection: Selection, network: Network, model: ModelFile, evide
 
 def _join_levels(network: Network) -> None:
     """Outputs that are each one level's rows become one table."""
-    shapes = [network.shapes.get(name, ()) for name in network.outputs]
-    if len(shapes) > 1 and all(
-        table_sides(network, name) == shape[-2:] for name, shape in zip(network.outputs, shapes, strict=True)
-    ):
-        alike, rows = len({(len(shape), shape[-1]) for shape in shapes}) == 1, [shape[-2] for shape in shapes]
-        if alike and len(set(rows)) == len(rows) and shapes[0][-1] > BOX and BOX not in rows:
-            shape = (*shapes[0][:-2], sum(rows), shapes[0][-1])
-            network.nodes.append(
-                network.new_node("levels/Concat", "Concat", network.outputs, shape, axis=len(shape) - 2)
-            )
-            network.outputs = network.nodes[-1].outputs
+    shapes = [network.shapes[name] for name in network.outputs if table_sides(network, name)]
+    if len(shapes) < max(len(network.outputs), 2) or len({(len(shape), shape[-1]) for shape in shapes}) > 1:
+        return
+    rows, fields = [shape[-2] for shape in shapes], shapes[0][-1]
+    if len(set(rows)) == len(rows) and fields > BOX and not {1, BOX} & set(rows):  # four rows would be the boxes
+        shape = (*shapes[0][:-2], sum(rows), fields)
+        network.nodes.append(network.new_node("levels/Concat", "Concat", network.outputs, shape, axis=len(shape) - 2))
+        network.outputs = network.nodes[-1].outputs
 
 
 def _read(network: Network, names: list[str], model: ModelFile, evidence: Evidence) -> Interpretation | None:

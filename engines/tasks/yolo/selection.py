@@ -30,7 +30,9 @@ def find_selection(network: Network) -> Selection | None:
     before = [node for node in tail.nodes if not after.intersection(node.outputs)]
     tables = [name for node in before for name in node.outputs if table_sides(network, name)]
 
-    candidates = [[name] for name in tables if tail.between([name, *sources], list(entering)).inputs == [name]]
+    def hold_all(names: list[str]) -> bool:
+        return set(tail.between([*names, *sources], list(entering)).inputs) == set(names)
+
     class_numbers = [node for node in before if node.op == "ArgMax"]
     # Boxes that are moved apart by their class, for one NMS to serve all classes, are of no use.
     boxes = [
@@ -39,5 +41,6 @@ def find_selection(network: Network) -> Selection | None:
         if BOX in table_sides(network, name) and not set(class_numbers) & set(tail.between(sources, [name]).nodes)
     ]
     scores = [node.inputs[0] for node in class_numbers] or [name for name in entering if name not in boxes]
-    candidates += [[one, other] for one in boxes for other in scores]
+    sets = [[name] for name in tables] + [[one, other] for one in boxes for other in scores]
+    candidates = list(filter(hold_all, sets))
     return Selection(tuple(node.op for node in selecting), [n for n in network.outputs if n not in after], candidates)

@@ -34,7 +34,10 @@ def find_table(network: Network, names: Sequence[str], model: ModelFile, evidenc
     tried, question = list(arrangements(network, names)), None
     if not tried:
         return None
-    probes = TailProbes(network, list(dict.fromkeys(part.tensor for parts in tried for part in parts)))
+    try:
+        probes = TailProbes(network, list(dict.fromkeys(part.tensor for parts in tried for part in parts)))
+    except ModelError:
+        return None  # layers that fail on other values than their own decode no boxes
     for parts in tried:
         trial = Evidence()
         try:

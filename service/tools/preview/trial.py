@@ -80,7 +80,7 @@ def try_on_pictures(
     views = [(rgb, second_view(rgb)) for rgb in pictures.values()]
     with tempfile.TemporaryDirectory() as scratch:
         own, readings = _readings(settings, Path(scratch), progress)
-        shown, tried, better = own or readings[0], [], None
+        shown, tried, better = own or readings[0], list[dict[str, Any]](), None
         if shown.artifact.plan.task != "features" and (len(views) >= FEWEST_TO_JUDGE or not own):
             progress(f"Trying several settings on {len(views)} pictures")
             best, is_clear, tried = _search(own, readings, views)

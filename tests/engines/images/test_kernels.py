@@ -9,7 +9,7 @@ import pytest
 
 from engines.core.engine import Shortlist
 from engines.core.payloads import Options, RawFrame
-from engines.core.plan import ImageInput, TensorSpec, YoloHead, YoloLevel
+from engines.core.plan import GridHead, GridLevel, ImageInput, TensorSpec, YoloHead, YoloLevel
 from engines.core.tensors import TensorBuffer, row_bytes, size_bytes
 from engines.images import kernels, scaling
 from engines.images.compiled import CompiledPixelWriter, CompiledPlaneWriter, CompiledWriter
@@ -18,7 +18,7 @@ from engines.images.inputs import InputWriter
 from engines.tasks.processor import Processor
 from engines.tasks.yolo.compiled_head import CompiledHead
 from engines.tasks.yolo.head_reader import HeadReader
-from tests.boxes import match_boxes
+from tests.boxes import box_rows, match_boxes
 from tests.engines.images.samples import artifact, slot_for, store
 from tests.numpy_processor import numpy_processor
 
@@ -188,6 +188,49 @@ def test_detections_are_the_same(library, dtype, layout, seed):
         assert (result.width, result.height, result.class_ids.dtype) == (width, height, expected.class_ids.dtype)
         boxes += len(result.scores)
     assert boxes > 0
+
+
+def random_grid(random, dtype, layout):
+    classes, bins = int(random.choice([1, 2, 16, 17, 80])), int(random.choice([0, 1, 5, 16]))
+    height, width = 32 * random.integers(1, 8, 2)
+    depths = {"boxes": 4 * max(bins, 1), "scores": classes} | ({"objectness": 1} if random.random() < 0.4 else {})
+    levels = [GridLevel(stride=stride, **{role: f"{role}{stride}" for role in depths}) for stride in (16, 4, 32)]
+    outputs = [
+        TensorSpec(
+            name=f"{role}{stride}", shape=(1, depth, height // stride, width // stride), dtype=dtype, layout=layout
+        )
+        for stride in (4, 16, 32)
+        for role, depth in depths.items()
+    ]
+    grid = GridHead(levels=levels, formula="distances" if bins else "offsets", bins=range(bins * (bins > 1)))
+    image = ImageInput(height=height, width=width, fit=random.choice(["letterbox", "stretch"]))
+    return artifact(image, outputs, "grid_head", grid=grid, class_count=classes, nms=bool(random.random() < 0.7))
+
+
+@pytest.mark.parametrize(("dtype", "layout"), HEAD_LAYOUTS)
+def test_anchor_free_detections_are_the_same(library, dtype, layout):
+    random, boxes = np.random.default_rng(list(layout.encode())), 0
+    for _ in range(25):
+        model = random_grid(random, dtype, layout)
+        slot = slot_for(model.plan, uncached=random.random() < 0.5)
+        for name, buffer in slot.outputs.items():
+            shape = buffer.spec.shape
+            logits = (
+                random.uniform(0.2, 2, shape) if "boxes" in name else random.normal(random.choice([-6, -3]), 2, shape)
+            )
+            odd = random.random(shape) < 0.02 / shape[1]
+            logits[odd] = random.choice([np.nan, np.inf], odd.sum())
+            store(buffer, logits)
+        options = Options(conf=random.choice([0, 0.01, 0.25, 0.7]), max_det=30_000, max_candidates=10**7, iou=0.6)
+        options = replace(options, classes=(0, 1)) if options.conf < 0.1 else options
+        prepared = Processor(model).prepare(RawFrame(bytes(50 * 70 * 3), 50, 70, "rgb"))
+        ours, expected = (each.finish(prepared, slot, options) for each in (Processor(model), numpy_processor(model)))
+        # Equal scores may come in another order, and a box at the very threshold may fall either way.
+        assert abs(len(ours.scores) - len(expected.scores)) <= len(expected.scores) // 500
+        best = box_rows(expected)[:60]
+        assert match_boxes(best, ours, pixels=0.002, score=1e-6).matched == len(best)
+        boxes += len(best)
+    assert boxes > 500
 
 
 def test_a_pipeline_calls_the_kernels_unless_told_not_to(library, monkeypatch):

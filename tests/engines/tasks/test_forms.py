@@ -157,3 +157,28 @@ def test_the_count_of_labels_answers_a_question(tmp_path):
     path = Detector(Form("yolox", one_layer=True, classes_idle_high=False), tmp_path / "m.onnx").path
     assert plan_for(path, "cpu")[0].task == "raw"
     assert plan_for(path, "cpu", label_count=3)[0].table.objectness is not None
+
+
+def decoded_parts(graph):
+    """Boxes, an objectness and two classes for each cell, as columns."""
+    x, (row, column) = graph.input("x", [1, 3, 64, 64]), np.indices((8, 8)).reshape(2, 1, 64) * 8.0 + 4
+    parts = [graph.add("Sigmoid", graph.conv(x, 3, count, 8, 8, pads=[0] * 4)) for count in (4, 1, 2)]
+    parts = [graph.add("Reshape", part, [1, -1, 64]) for part in parts]
+    return graph.add("Add", parts[0], np.concatenate([column, row, column + 9, row + 9])), *parts[1:]
+
+
+def test_classes_in_an_output_of_their_own_are_not_overlooked(tmp_path):
+    graph = graphs.Graph()
+    boxes, objectness, classes = decoded_parts(graph)
+    path = graph.save(tmp_path / "m.onnx", [graph.add("Concat", boxes, objectness, axis=1), classes])
+    assert plan_for(path, "cpu")[0].class_count == 2
+
+
+def test_an_nms_for_each_class_is_not_read_as_that_of_the_first(tmp_path):
+    graph = graphs.Graph()
+    boxes, _, classes = decoded_parts(graph)
+    boxes = graph.add("Transpose", boxes, perm=[0, 2, 1])
+    scores = graph.add("Split", classes, [1, 1], axis=1, outputs=2)
+    kept = graph.add("Concat", *(graph.add("NonMaxSuppression", boxes, each, [5]) for each in scores), axis=0)
+    with pytest.raises(ModelError, match="depends on the data"):
+        plan_for(graph.save(tmp_path / "m.onnx", [kept]), "cpu")

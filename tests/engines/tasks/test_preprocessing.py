@@ -58,6 +58,20 @@ def test_first_weights_that_are_small_enough_for_bytes_get_bytes_and_a_warning(s
     assert plan.image.scale == 1 and "scale = 1" in plan.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("takes", "given", "words"),
+    [
+        ("plain", {"scale": 255}, 'did you mean "1/255"'),
+        ("plain", {"mean": (123, 116, 103), "std": (58, 57, 57)}, "add scale = 1"),
+        ("bytes", {"scale": "1 / 255"}, "divides its input itself"),
+    ],
+)
+def test_a_likely_slip_in_preprocess_is_warned_of(tmp_path, takes, given, words):
+    path = Detector(Form("distances", takes=takes), tmp_path / "m.onnx").path
+    (warning,) = plan_for(path, "cpu", preprocess=Preprocess(**given))[0].warnings
+    assert words in warning
+
+
 def test_bytes_cannot_be_normalised(tmp_path):
     with pytest.raises(ModelError, match="takes uint8 pixels"):
         values_for(Detector(Form("distances", takes="uint8"), tmp_path / "m.onnx").path, mean=(0.5,) * 3)

@@ -163,6 +163,16 @@ def test_tritons_configuration_holds_only_literals(client):
     assert metadata["names"] == {0: EVIL, 1: "b", 2: "c"}
 
 
+@pytest.mark.parametrize("name", ["boxes", "masks"])
+def test_perf_analyzer_gets_a_configuration_that_agrees_with_the_metadata(server, client, name):
+    config = server.http.get(f"/v2/models/{name}/config", headers={"user-agent": "libcurl-agent/1.0"}).json()
+    for side in ("input", "output"):
+        listed = client.get_model_metadata(name)[f"{side}s"]
+        assert [(each["name"], each["dims"]) for each in config[side]] == [
+            (each["name"], each["shape"]) for each in listed
+        ]
+
+
 def test_codeproject_ais_clients(server, models):
     listed = server.http.post("/v1/vision/custom/list").json()
     assert listed == {"success": True, "models": ["masks", "points", "boxes"]}
