@@ -53,7 +53,8 @@ class Form:
         """The answer to a question about it."""
         if self.ending in BARE_ENDINGS or self.ending == "undecoded":
             return self.family
-        return "corners" if self.ending == "class_number" else "yolov5" if self.objectness else "yolov8"
+        numbered = "corners" if self.corners else "centres"
+        return numbered if self.ending == "class_number" else "yolov5" if self.objectness else "yolov8"
 
 
 def random_form(seed):

@@ -13,7 +13,7 @@ from engines.core.devices import DeviceKind
 
 Precision = Literal["fp32", "fp16", "int8"]
 TaskName = Literal["detect", "segment", "pose", "classify", "features", "raw"]
-OutputForm = Literal["yolov5", "yolov8", "yolox", "darknet", "yolov5_face", "corners", "corners_scores"]
+OutputForm = Literal["yolov5", "yolov8", "yolox", "darknet", "yolov5_face", "corners", "corners_scores", "centres"]
 Fit = Literal["letterbox", "top_left", "stretch", "crop"]
 Layout = Literal["linear", "hwc", "dla_linear", "dla_hwc4", "chw16", "chw32"]
 Decoding = Literal[

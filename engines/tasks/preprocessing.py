@@ -21,7 +21,7 @@ _FITS = {
     "crop": "cropped at the centre to",
 }
 # With its normalisation folded in, a trained detector's first filters are as long as its pixels are small. The
-# longest is 4 to 50 in ten detectors that take 0 to 1, 0.7 before training, and 0.26 in YOLOX, which takes 0 to 255.
+# longest is 4 to 50 in nine detectors that take 0 to 1, 0.7 before training, and 0.26 in YOLOX, which takes 0 to 255.
 _FILTER_FOR_BYTES = 0.4
 _FILTER_FOR_SHARES = 3.0
 _FEWEST_CONVOLUTIONS = 20  # a small network may have been trained without normalisation

@@ -18,6 +18,7 @@ from engines.tasks.yolo.probes import WILD_LOGIT, TailProbes
 FACE_LANDMARK_FIELDS = 10
 _WITH_OBJECTNESS = ("yolov5", "yolox", "darknet", "yolov5_face")
 _CORNERS = ("corners", "corners_scores")
+_NUMBERED = ("corners", "centres")
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class _TableReading:
             objectness, scores, end = False, (first_score, first_score + 1), BOX + 2
             class_count = self._numbered_classes(number)
             self._evidence.found("Each box comes with one score and its class number.")
-        elif self._output == "corners":
+        elif self._output in _NUMBERED:
             raise self._contradiction("has no column of class numbers")
         elif self._has_landmarks():
             objectness, scores, end = True, (BOX + 1 + FACE_LANDMARK_FIELDS, probed.fields), probed.fields
@@ -118,13 +119,13 @@ class _TableReading:
             if column >= probed.fields or probed.fields < BOX + 2 or not probed.is_whole[column]:
                 continue
             # Ones are a score that the exporter had no use for, and zeros are the number of the only class.
-            is_filler = (probed.wild[:, column] == 1).all() and self._output != "corners"
+            is_filler = (probed.wild[:, column] == 1).all() and self._output not in _NUMBERED
             if not probed.is_constant[column] or (probed.fields == BOX + 2 and not is_filler):
                 return column
-        return BOX + 1 if self._output == "corners" and probed.fields == BOX + 2 and not probed.is_score[-1] else None
+        return BOX + 1 if self._output in _NUMBERED and probed.fields == BOX + 2 and not probed.is_score[-1] else None
 
     def _numbered_classes(self, column: int) -> int:
-        if self._output not in (None, "corners"):
+        if self._output not in (None, *_NUMBERED):
             raise self._contradiction("has a column of class numbers")
         if self._metadata.names:
             return len(self._metadata.names)
@@ -146,6 +147,8 @@ class _TableReading:
             return None
         if geometry and geometry.form == "centres" and self._output in _CORNERS:
             raise self._contradiction("has centres and sizes")
+        if geometry and geometry.form == "corners" and self._output == "centres":
+            raise self._contradiction("has corners")
         if geometry is None:
             strides = self._strides()
             untouched = not probed.calm[:, :BOX].any() and np.abs(probed.wild[:, :BOX]).max() <= WILD_LOGIT
@@ -176,12 +179,13 @@ class _TableReading:
             return geometry
         apart = probed.rows >= probed.fields and not probed.sources_of(0) & probed.sources_of(probed.fields - 1)
         if geometry or (shares and apart and not self._strides()):
-            corners = "corners" if number is not None else "corners_scores"
-            raise self._ask(
-                "has boxes that follow no grid, so they may be corners or centres",
-                f'output = "{corners}" for corners; for centres and sizes, output = "yolov8", or "yolov5" if an '
-                "objectness follows them",
+            lines = (
+                'output = "corners" or output = "centres"'
+                if number is not None
+                else 'output = "corners_scores" for corners; for centres, output = "yolov8", or output = "yolov5" if an '
+                "objectness follows them"
             )
+            raise self._ask("has boxes that follow no grid, so they may be corners, or centres and sizes", lines)
         return None
 
     def _strides(self) -> tuple[int, ...]:

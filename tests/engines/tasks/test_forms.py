@@ -9,7 +9,7 @@ import pytest
 from pycocotools import mask as coco
 
 from engines.core.errors import ModelError
-from engines.core.payloads import Options, Tensors
+from engines.core.payloads import Options, RawFrame, Tensors
 from engines.core.plan import Artifact
 from engines.cpu.engine import CpuEngine
 from engines.tasks.processor import Processor
@@ -182,3 +182,27 @@ def test_an_nms_for_each_class_is_not_read_as_that_of_the_first(tmp_path):
     kept = graph.add("Concat", *(graph.add("NonMaxSuppression", boxes, each, [5]) for each in scores), axis=0)
     with pytest.raises(ModelError, match="depends on the data"):
         plan_for(graph.save(tmp_path / "m.onnx", [kept]), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("numbered", "outputs"), [(True, ("corners", "centres")), (False, ("corners_scores", "yolov8"))]
+)
+def test_boxes_without_a_grid_are_asked_about(tmp_path, numbered, outputs):
+    """As DETR gives them: a few rows, each a sigmoid."""
+    graph = graphs.Graph()
+    x = graph.add("Flatten", graph.add("GlobalAveragePool", graph.input("x", [1, 3, 64, 96])))
+    boxes, scores = (
+        graph.add(
+            "Reshape",
+            graph.add("Sigmoid", graph.add("Gemm", x, np.zeros((3, values.size)), values.ravel())),
+            [1, 9, -1],
+        )
+        for values in (np.tile(np.log([1 / 3, 1 / 3, 1, 1]), (9, 1)), np.tile([-9.0, 2], (9, 1)))
+    )
+    best = [graph.add("ReduceMax", scores, axes=[2]), graph.add("Cast", graph.add("ArgMax", scores, axis=2), to=1)]
+    path = graph.save(tmp_path / "m.onnx", [graph.add("Concat", boxes, *(best if numbered else [scores]), axis=2)])
+    question = plan_for(path, "cpu")[0].question
+    for output, box in zip(outputs, ([24, 16, 48, 32], [0, 0, 48, 32]), strict=True):
+        assert f'output = "{output}"' in question
+        found = result_of(*plan_for(path, "cpu", output=output), RawFrame(bytes(96 * 64 * 3), 96, 64, "rgb"))
+        np.testing.assert_allclose(box_rows(found), [[*box, 0.881, 1]], atol=0.01)
