@@ -66,6 +66,8 @@ def random_form(seed):
     family = one_of(*FAMILIES)
     own = BARE_ENDINGS if family in ANCHORED else ("undecoded",) * 2 if family == "yolox" else ()
     ending = one_of(*own, "table", *(("table",) if family == "yolov5_face" else TABLE_ENDINGS))
+    if (family, ending) == ("darknet", "by_anchor"):  # only YOLOv5 and its forks export that
+        ending = "convolutions"
     decoded, takes = ending in TABLE_ENDINGS, one_of("plain", *INPUTS)
     strides = one_of((8, 16), (16, 32), (16, 8))
     if ending in BARE_ENDINGS:

@@ -89,10 +89,11 @@ def _form(network: Network, head: YoloHead, tail_ops: set[str], model: ModelFile
     if not has_mish and (model.metadata.from_yolo_tools or "Sigmoid" in tail_ops or _has_yolov5_layers(network)):
         return "yolov5"
     sizes = [network.size(name) for name in network.outputs]
+    by_anchor = all(len(network.shapes[name]) == 5 for name in network.outputs)  # as YOLOv5 and its forks export
     signs = {
         "Mish activations": has_mish and not model.metadata.from_yolo_tools,
-        "no level finer than stride 16": head.levels[0].stride >= 16,
-        "its coarsest level first": sizes[0] < sizes[-1],
+        "no level finer than stride 16": head.levels[0].stride >= 16 and not by_anchor,
+        "its coarsest level first": sizes[0] < sizes[-1] and not by_anchor,
     }
     if found := [sign for sign, present in signs.items() if present]:
         raise Unsettled(

@@ -67,7 +67,7 @@ class ProbedTable:
         """For each column: whether it stays from 0 to 1. Logits never all do, so those that do need no sigmoid."""
         squashed = _within_unit(self.wild)
         if not squashed[BOX:].all() and _within_unit(self.natural)[BOX:].all():
-            squashed[BOX:] = True
+            squashed[BOX:] |= np.ptp(self.calm[:, BOX:], axis=0) == 0  # key points from 0 to 1 follow the grid
         return squashed
 
     @cached_property

@@ -182,8 +182,8 @@ class _TableReading:
             lines = (
                 'output = "corners" or output = "centres"'
                 if number is not None
-                else 'output = "corners_scores" for corners; for centres, output = "yolov8", or output = "yolov5" if an '
-                "objectness follows them"
+                else 'output = "corners_scores" for corners; for centres, output = "yolov8", or output = "yolov5" '
+                "if an objectness follows them"
             )
             raise self._ask("has boxes that follow no grid, so they may be corners, or centres and sizes", lines)
         return None

@@ -20,6 +20,7 @@ from tests.engines.images.samples import slot_for, store
 from tests.heads import Detector, Form, random_form
 
 SEEDS = int(os.environ.get("ABREAST_TEST_FORMS", 60))
+ONCE_MISREAD = (173, 211)
 
 
 def result_of(plan, folder, payload):
@@ -72,7 +73,7 @@ def assert_right(detector, plan, result, pixels=0.01):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # pycocotools' own
 def test_no_head_in_a_random_form_is_misread(tmp_path):
     asked = Counter()
-    for seed in range(SEEDS):
+    for seed in (*range(SEEDS - 2), *ONCE_MISREAD):
         detector = Detector(random_form(seed), tmp_path / "m.onnx")
         try:
             plan, folder, was_asked = planned(detector)
@@ -206,3 +207,11 @@ def test_boxes_without_a_grid_are_asked_about(tmp_path, numbered, outputs):
         assert f'output = "{output}"' in question
         found = result_of(*plan_for(path, "cpu", output=output), RawFrame(bytes(96 * 64 * 3), 96, 64, "rgb"))
         np.testing.assert_allclose(box_rows(found), [[*box, 0.881, 1]], atol=0.01)
+
+
+def test_a_bare_head_with_no_sign_of_its_formula_stays_yolov5s_with_a_warning(tmp_path):
+    detector = Detector(Form("yolov5", "convolutions", one_layer=True), tmp_path / "m.onnx")
+    plan, folder = plan_for(detector.path, "cpu", **detector.form.settings)
+    assert_right(detector, plan, result_of(plan, folder, detector.frame))
+    assert 'output = "darknet"' in plan.warnings[0]
+    assert plan_for(detector.path, "cpu", output="yolov5", **detector.form.settings)[0].warnings == ()
