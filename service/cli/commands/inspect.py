@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from service.config.schema import ModelConfig
 
 _LEAST_STEADINESS = 0.05
+_WORTH_A_LOOK = 1.1  # times the steadiness of the model as it is
 
 
 def command(
@@ -166,9 +167,13 @@ def _trial(trial: dict[str, Any], *, is_open: bool) -> list[str]:
     lines += [*_columns([[f"{each['steadiness']:.2f}", each["settings"]] for each in trial["tried"]]), ""]
     if trial["better"]:
         return [*lines, "This does clearly better. Put it in the model's table:", *(f"  {x}" for x in trial["better"])]
-    if max(each["steadiness"] for each in trial["tried"]) < _LEAST_STEADINESS:
+    best = max(trial["tried"], key=lambda each: each["steadiness"])
+    if best["steadiness"] < _LEAST_STEADINESS:
         return [*lines, "No setting finds anything steady. Give pictures that show what the model was trained on."]
-    return [*lines, "These pictures do not settle it." if is_open else "No other setting does clearly better."]
+    lines.append("These pictures do not settle it." if is_open else "No other setting does clearly better.")
+    if best["steadiness"] > _WORTH_A_LOOK * trial["tried"][0]["steadiness"]:
+        lines.append(f"This scores higher, perhaps by chance, so try it on other pictures too: {best['settings']}")
+    return lines
 
 
 def _cut(facts: dict[str, Any]) -> list[str]:
