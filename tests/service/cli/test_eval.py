@@ -95,3 +95,10 @@ def test_top_1_and_top_5_come_from_a_folder_for_each_class(tmp_path):
     assert "leave out 1 of the 5 images" in run.stderr and "no class 'cat'" in run.stderr
     run = run_abreast("eval", "m.onnx", "--images", "set", "--device", "cpu", "--task", "features", cwd=tmp_path)
     assert "Cosine similarity with FP32 on the CPU  1.0000" in run.stdout, run.stderr
+
+
+def test_labels_name_the_classes_without_annotations_too(folder):
+    (folder / "names.txt").write_text("\n".join(name.upper() for name in NAMES))
+    run = evaluate(folder, "--device", "cpu", "--labels", "names.txt", "--json")
+    labels = {row["label"] for row in json.loads(run.stdout)["per_class"]}
+    assert labels and labels <= {name.upper() for name in NAMES}

@@ -100,3 +100,9 @@ def test_every_task_is_drawn(tmp_path, extras, found):
         "pictures"
     ]
     assert found in picture["found"] and Image.open(picture["drawing"]).size == (192, 128)
+
+
+def test_a_model_without_classes_is_not_said_to_have_any(tmp_path):
+    graphs.backbone(tmp_path / "b.onnx")
+    (line,) = (line for line in inspect(tmp_path / "b.onnx").splitlines() if "a feature extractor" in line)
+    assert "class" not in line

@@ -79,17 +79,15 @@ def test_a_profile_needs_no_writable_home_for_a_copy(tmp_path, monkeypatch):
     monkeypatch.setattr("service.tools.profiler.profile_run.profile_placements", lambda *_: measured)
     run = CliRunner().invoke(app, [*PROFILE, "-o", "p.json"])
     assert run.exit_code == 0 and "only once you copy it there" in run.output
-    assert load_profile(tmp_path / "p.json") == measured
+    written = load_profile(tmp_path / "p.json")
+    assert written.model_copy(update={"origin": None}) == measured
+    assert written.origin.arguments == PROFILE[1:]
 
 
 def test_faulty_labels_show_before_a_build(tmp_path):
     (tmp_path / "labels.txt").write_text("1 cat\n2 dog")
     (tmp_path / "a.toml").write_text(f"[models.a]\npath = '{SHAPES_MODEL}'\nlabels = 'labels.txt'", encoding="utf-8")
     assert "none has the number 0" in error_of("build", "a.toml")
-
-
-def test_labels_that_eval_would_not_use_are_refused():
-    assert "Give both" in error_of("eval", SHAPES_MODEL, "--images", ".", "--labels", "file")
 
 
 def test_ctrl_c_during_the_imports_gives_no_traceback(tmp_path):
