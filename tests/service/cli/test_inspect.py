@@ -105,4 +105,4 @@ def test_every_task_is_drawn(tmp_path, extras, found):
 def test_a_model_without_classes_is_not_said_to_have_any(tmp_path):
     graphs.backbone(tmp_path / "b.onnx")
     (line,) = (line for line in inspect(tmp_path / "b.onnx").splitlines() if "a feature extractor" in line)
-    assert "class" not in line
+    assert line.endswith(": a feature extractor, for 32x32 images")
