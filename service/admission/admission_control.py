@@ -1,120 +1,131 @@
-"""Admission: whether a request is taken, at which priority, and by which replica."""
+"""Admission: whether a request is taken, by which replica, and at which place in its queue."""
 
-from bisect import bisect
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
 from service.admission import refusals
-from service.admission.admitter import Admitter
-from service.admission.interface import Refusal
+from service.admission.admitter import Admitter, Booking
+from service.admission.interface import JobSpec, Refusal
 from service.admission.limits import Limits
-from service.admission.pricing import Charge, charges, too_dear_for
+from service.admission.outlook import Outlook
+from service.admission.places import forecast_alone, places
+from service.admission.pricing import Price, is_worth, least_price, price_of
 from service.admission.probes import Probes
-from service.admission.promises import check_promises, with_other_lanes
-from service.admission.queues import Job, by_rank
-from service.admission.reserves import headroom
+from service.admission.queues import Job
+from service.admission.reserves import needless_wait_s, slots_for_others
+from service.admission.rivals import Rivals
+from service.admission.setbacks import Setbacks
 from service.admission.state import SchedulerState
+from service.admission.streams import GUARANTEED
+from service.admission.timetable import Timetable
+
+_HASTE = 0.1  # the price that a request pays to finish one run sooner, on another replica
 
 
 class _Verdict(NamedTuple):
     """On one replica."""
 
-    job: Job
-    refusal: Refusal | None
-    margin_s: float | None = None  # what it has to spare but for lower priority, if that tells of its stream's needs
-    charges: Sequence[Charge] = ()
+    answer: Booking | Refusal
+    price: Price | None = None
+    displaces: bool = False  # jobs of lower priority may be late for it
 
 
 class AdmissionControl(Admitter):
-    def __init__(self, state: SchedulerState) -> None:
-        super().__init__(state)
+    def __init__(self, state: SchedulerState, outlook: Outlook) -> None:
+        super().__init__(state, outlook)
         self._limits = Limits(state)
         self._probes = Probes()
 
-    def _choose(self, jobs: list[Job], now: float) -> Job | Refusal:
+    def _priority(self, request: JobSpec, now: float) -> int:
+        model = self._state.costs[request.model][0].model
+        return GUARANTEED if self._limits.is_guaranteed(model, now) else request.priority
+
+    def _choose(self, jobs: list[Job], now: float) -> Booking | Refusal:
         first, stream = jobs[0], jobs[0].stream
-        guaranteed = self._limits.is_guaranteed(first.cost.model, now)
         # A request that could never be served says nothing about the room that others should leave.
-        feasible = any(job.typical_end <= job.deadline for job in jobs)
+        feasible = min([job.typical_end for job in jobs]) <= first.deadline
         if feasible:
             stream.arrive(first.arrived, first.deadline - first.arrived, first.image)
-        job, refusal, margin_s, owed = self._at_best_priority(jobs, now, guaranteed)
+            if stream.has_changed:
+                self._state.outlook_until = now
+        verdicts = [self._judge(job, now) for job in jobs]
+        best = verdicts[0] if len(verdicts) == 1 else min(verdicts, key=_preference)
+        if prices := [verdict.price.to_higher for verdict in verdicts if verdict.price is not None]:
+            stream.count_price(min(prices))
         if feasible:
-            stream.count(margin_s, refused=refusal is not None, guaranteed=guaranteed)
-        if refusal is not None:
-            return refusal
-        stream.used.add(job.cost.typical_s, now)
-        self._limits.spend(job, guaranteed=guaranteed)
-        for requests, victim in owed:
-            if victim.priority < stream.priority:
-                victim.stream.credit -= requests
-        return job
+            stream.count(refused=isinstance(best.answer, Refusal))
+        if not isinstance(best.answer, Refusal):
+            stream.spend(best.answer.job.cost.typical_s)
+            self._limits.spend(best.answer.job)
+        return best.answer
 
-    def _at_best_priority(self, jobs: list[Job], now: float, guaranteed: bool) -> _Verdict:
-        """A request that cannot wait for higher priority may queue as its equal, if that has the time to spare."""
-        own, top = jobs[0].priority, min(stream.priority for stream in self._state.streams.values())
-        if guaranteed:
-            return self._on_best_replica(jobs, min(top, *(each.priority for each in self._state.configured)), now, True)
-        verdict = self._on_best_replica(jobs, own, now, False)
-        if verdict.refusal is not None and top < own:
-            raised = self._on_best_replica(jobs, top, now, False)
-            return verdict if raised.refusal else raised
-        return verdict
+    def _judge(self, job: Job, now: float) -> _Verdict:
+        if refusal := self._refuse_at_once(job, now):
+            return _Verdict(refusal)
+        rivals = self._outlook.rivals(job, now)
+        price = least_price(job, rivals, now) if rivals.all else None
+        if price is None or price.run < 1:
+            verdict = self._fit(job, rivals, now)
+            price = verdict.price
+            if price is None or price.dearest is None or is_worth(price, job, rivals.own, now):
+                return verdict
+        assert price.dearest is not None
+        return _Verdict(refusals.too_costly(job, price.dearest, crowded=price.run < 1, now=now), price)
 
-    def _on_best_replica(self, jobs: list[Job], priority: int, now: float, guaranteed: bool) -> _Verdict:
-        for job in jobs:
-            job.raise_to(priority)
-        return min((self._judge(job, now, guaranteed) for job in jobs), key=_preference)
+    def _refuse_at_once(self, job: Job, now: float) -> Refusal | None:
+        lane, limit = job.lane, self._state.settings.max_queue
+        depth = lane.depth
+        is_full = depth >= limit - limit // 4 and depth >= limit - slots_for_others(self._state, job)
+        if is_full and not any(other.priority > job.priority for other in lane.waiting):
+            return refusals.queue_full(job, depth)
+        return self._limits.check_budget(job, now)
 
-    def _judge(self, job: Job, now: float, guaranteed: bool) -> _Verdict:
-        state, lane, priority, limit = self._state, job.lane, job.stream.priority, self._state.settings.max_queue
-        may_displace = lane.waiting and lane.waiting[-1].priority > (job.priority if guaranteed else priority)
-        if lane.depth >= limit and not may_displace:
-            return _Verdict(job, refusals.queue_full(job, lane.depth))
-        if not guaranteed and (refusal := self._limits.check_budget(job, now)):
-            return _Verdict(job, refusal)
-        queue = lane.committed()
-        ahead = len(queue) + bisect(lane.waiting, job.rank, key=by_rank)
-        queue += lane.waiting_down_to(priority)
-        if job.priority < priority and not guaranteed and any(other.deadline < job.deadline for other in queue[ahead:]):
-            return _Verdict(job, refusals.too_late(job, ahead))  # it may not pass those that it would have followed
-        queue.insert(ahead, job)
-        lane.forecast_preparation(queue, now)
-        state.play(now, [queue])
-        lower = (other for other in queue if other.stream.priority > priority and other.start < job.start)
-        lost_s = lane.delay_s(priority, now) + sum(other.end - other.start for other in lower)
-        margin_s = max(0.0, min(job.slack_s, job.due - job.end + lost_s))
-        # A refusal tells what the stream lacks only if its own requests were not in the way.
-        if_refused_s = None if any(other.stream is job.stream and other is not job for other in queue) else margin_s
-        if job.end > job.due and len(queue) > 1:
-            return _Verdict(job, refusals.too_late(job, ahead), if_refused_s)
-        # On an idle lane margins protect nobody, and refusing for their sake could go on for ever.
-        if job.end > job.due and max(now, job.ready - job.prepare_pad_s) + job.typical_rest_s > job.deadline:
-            job.probe = self._probes.is_due(job, now)
-            return _Verdict(job, None if job.probe else refusals.too_late(job, ahead), if_refused_s)
-        if job.end <= job.due and len(queue) == 1:
+    def _fit(self, job: Job, rivals: Rivals, now: float) -> _Verdict:
+        """At the first place where it and all admitted jobs are on time."""
+        job.lane.forecast_preparation(job, now)
+        job.last_start = job.deadline - job.cost.least_s
+        timetable = Timetable(self._state, job, now)
+        first = None
+        for place, displacer in places(job, timetable, now):
+            verdict = self._fit_at(job, rivals, timetable, place, displacer, now)
+            if not isinstance(verdict.answer, Refusal):
+                return verdict
+            first = first or verdict
+        assert first is not None
+        return first
+
+    def _fit_at(
+        self, job: Job, rivals: Rivals, timetable: Timetable, place: int, displacer: float, now: float
+    ) -> _Verdict:
+        among_waiting = place - (len(timetable.own) - len(job.lane.waiting))
+        latest_end = forecast_alone(job, timetable.own[:place], now)
+        spare_s = needless_wait_s(job, place, now)
+        if job.end > latest_end:
+            if place or job.typical_end <= job.deadline or not self._probes.is_due(job, now):
+                return _Verdict(refusals.too_late(job, place))
+            job.due, job.last_start = job.end, job.deadline
+            return _Verdict(Booking(job, among_waiting, {}))
+        if spare_s and job.end + spare_s > job.due:
+            return _Verdict(refusals.no_headroom(job, place, spare_s))
+        if not place:
             self._probes.reset(job.cost)
-        owed = [] if guaranteed else charges(state, job, now)
-        if (victim := too_dear_for(job, owed, now)) is not None:
-            return _Verdict(job, refusals.too_costly(job, victim))
-        spare = headroom(state, job, ahead, now)
-        if spare.slots and limit - spare.slots <= lane.depth < limit:
-            return _Verdict(job, refusals.queue_full(job, lane.depth), if_refused_s)
-        if spare.seconds and job.end + spare.seconds > job.due:
-            refusal = refusals.no_headroom(job, ahead, spare.seconds, bandwidth=spare.cause == "bandwidth")
-            return _Verdict(job, refusal, if_refused_s)
-        due, alone_end, queues = job.due, job.end, with_other_lanes(state, job, queue, now)
-        job.due = max(due - spare.kept_s, alone_end)
-        if refusal := check_promises(state, job, queues, now):
-            job.due = due
-            return _Verdict(job, refusal, if_refused_s)
-        if any(other.stream.priority <= priority for others in queues[1:] for other in others):
-            margin_s -= job.end - alone_end
-        return _Verdict(job, None, max(0.0, min(margin_s, due - alone_end + lost_s - spare.seconds)), owed)
+        alone_end = job.end
+        if late := timetable.insert(job, place, latest_end, displacer):
+            timetable.withdraw(place)
+            return _Verdict(refusals.slowed(job, alone_end) if late is job else refusals.harms(job, late))
+        job.gives_way = job.priority != GUARANTEED and job.due - job.end >= rivals.reserve_s(job.end - now)
+        price = Price()
+        if rivals.all:
+            price = price_of(job, rivals, Setbacks(self._state, self._outlook, job, timetable, now), now)
+        holds = timetable.withdraw(place)
+        if price.not_before > job.start:
+            holds[job] = price.not_before
+        return _Verdict(Booking(job, among_waiting, holds), price, displacer < math.inf)
 
 
-def _preference(verdict: _Verdict) -> tuple[bool, float, float]:
-    """The replica that costs others least and then finishes first, or else the one that will have room soonest."""
-    if verdict.refusal is not None:
-        return True, verdict.refusal.retry_after_s, 0.0
-    return False, round(sum(charge.requests for charge in verdict.charges), 2), verdict.job.end
+def _preference(verdict: _Verdict) -> tuple[bool, bool, float]:
+    """The replica that costs others least and finishes first, or else the one that will have room soonest."""
+    if isinstance(verdict.answer, Refusal):
+        return True, True, verdict.answer.retry_after_s
+    job, price = verdict.answer.job, verdict.price or Price()
+    return False, verdict.displaces, price.run + price.crowding + _HASTE * (job.end - job.arrived) / job.cost.typical_s

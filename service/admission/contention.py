@@ -29,7 +29,7 @@ _SOURCES = ("prior", "curve", "measured")
 
 class ContentionModel:
     def __init__(self, estimates: CostEstimates, settings: SchedulerSettings, overlap: Overlap, now: float) -> None:
-        self._takes_turns = overlap == "forbidden"
+        self.takes_turns = overlap == "forbidden"
         self._priors = SlowdownPriors(estimates)
         self.aware = overlap == "predicted"
         self.budget_gbps = settings.budget_gbps if self.aware else None
@@ -61,7 +61,7 @@ class ContentionModel:
 
     def _note_limits(self) -> None:
         limited = self.budget_gbps is not None or any(cost.model.max_slowdown is not None for cost in self.costs)
-        self.may_exclude = self._takes_turns or (self.aware and limited)
+        self.may_exclude = self.takes_turns or (self.aware and limited)
         self.couples_lanes = self.aware or self.may_exclude
 
     def harm(self, victim: ReplicaCost, other: ReplicaCost) -> float:
@@ -73,6 +73,22 @@ class ContentionModel:
 
     def interact(self, one: ReplicaCost, other: ReplicaCost) -> bool:
         return self.harm(one, other) > 0 or self.harm(other, one) > 0
+
+    def worst_slowdown(self) -> float:
+        """More than any replica would suffer with all lanes busy."""
+        worst = 1.0
+        for victim in self.costs:
+            by_device: dict[str, float] = {}
+            for other in self.costs:
+                if (device := other.replica.device) != victim.replica.device:
+                    by_device[device] = max(by_device.get(device, 1.0), victim.slowdown[victim.bit | other.bit])
+            worst = max(worst, math.prod(by_device.values()))
+        return worst
+
+    def capacity(self, replicas: Sequence[ReplicaCost]) -> float:
+        """How many of one model's replicas they are worth, since they slow each other."""
+        mask = sum([cost.bit for cost in replicas])
+        return 1.0 if self.excluded[mask] else max(1.0, sum([1 / cost.slowdown[mask] for cost in replicas]))
 
     def own_gbps(self, now: float) -> float:
         return self._own_gb.rate(now)
@@ -147,7 +163,7 @@ class ContentionModel:
         members = [cost for cost in self.costs if cost.bit & mask]
         if len(members) < 2 or not self.may_exclude:
             return False
-        if self._takes_turns:
+        if self.takes_turns:
             return True
         demand = sum(cost.solo.demand_gbps for cost in members) + (self.outside_gbps or 0.0)
         if self.budget_gbps is not None and demand > self.budget_gbps:

@@ -10,8 +10,6 @@ from service.admission.corrections import SOLO, Corrections
 from service.admission.interface import Replica, ScheduledModel, SlowdownSource, SoloCost
 from service.admission.tracker import Tracker
 
-# Each job in a queue is padded by one deviation and each deadline by these, which covers four for any length.
-_MARGIN_DEVIATIONS = 3.4
 _MIX_DOUBT = {"measured": 0.1, "curve": 0.2, "prior": 0.4}  # relative deviation of a believed slowdown
 _TELLING_SHARE = 0.25  # of a run: what a briefer overlap seems to show is mostly the host's jitter
 # Noise is not taken for a slowdown, least of all where none was expected: the solo time absorbs it.
@@ -75,12 +73,11 @@ class ReplicaCost:
         run = self.solo_s * self.outside_slowdown
         deviation = run * self.corrections.spread
         self.typical_s = run + self.handover.mean
-        self.handover_s = self.handover.mean  # on the host: it neither slows others nor is slowed
-        self.device_s = run + math.hypot(deviation, run * self.corrections.solo_doubt)
-        self.padded_s = self.handover_s + self.device_s
+        self.handover_s = self.handover.mean
+        self.device_s = run
         self.least_s = max(run - 2 * deviation, run / 2)  # with less time left, starting is pointless
-        spread = math.hypot(deviation, self.handover.deviation, self.finish.deviation)
-        self.margin_s = self.finish.mean + _MARGIN_DEVIATIONS * spread
+        self.variance = deviation**2 + self.handover.deviation**2
+        self.doubt_s = run * self.corrections.solo_doubt  # an error that all its runs share
 
     def preparation(self, image: ImageKind) -> tuple[Tracker, float]:
         """The tracker for images of this format and about this size, and the factor from its unit to this image.

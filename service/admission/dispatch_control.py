@@ -1,9 +1,9 @@
 """Dispatch: which admitted jobs may start, which are held back and which are given up."""
 
 import math
-from abc import ABC, abstractmethod
 
-from service.admission.holds import hold_until, last_call, may_go_ahead
+from service.admission.holds import hold_until, may_go_ahead
+from service.admission.outlook import Outlook
 from service.admission.queues import Job, LaneQueue, by_rank
 from service.admission.state import SchedulerState
 
@@ -12,22 +12,29 @@ _AHEAD_S = 0.008  # or as many as take this long: a very fast device would else 
 _CANDIDATES = 3  # replicas tried on a free lane when the best is held
 
 
-class Granter(ABC):
+class Granter:
     """Grants each free lane its best job."""
 
-    def __init__(self, state: SchedulerState) -> None:
-        self._state = state
+    def __init__(self, state: SchedulerState, outlook: Outlook) -> None:
+        self._state, self._outlook = state, outlook
 
     def overdue(self, now: float) -> tuple[list[Job], float]:
         """The waiting jobs that can no longer make their deadline, and when the next will be so."""
         jobs, soonest = [], math.inf
         for lane in self._state.lanes.values():
+            if not lane.waiting:
+                continue
+            if lane.next_drop > now:
+                soonest = min(soonest, lane.next_drop)
+                continue
+            lane.next_drop = math.inf
             for job in lane.waiting:
-                last_start = self._last_start(job)
-                if last_start <= now:
+                if job.last_start > now:
+                    soonest = min(soonest, job.last_start)
+                elif self._may_drop(job):
                     jobs.append(job)
-                elif last_start < soonest:
-                    soonest = last_start
+                    continue
+                lane.next_drop = min(lane.next_drop, job.last_start)
         return jobs, soonest
 
     def grant(self, now: float) -> tuple[list[Job], float]:
@@ -37,10 +44,10 @@ class Granter(ABC):
         for lane in state.lanes.values():
             found = _candidates(lane) if lane.waiting and _is_free(lane) else []
             if not found and lane.held is not None:
-                lane.hold(None, now)
+                lane.note_held(None, now)
             candidates += found
         if len(candidates) > 1:
-            self._order(candidates, now)
+            candidates.sort(key=by_rank)
         held: dict[LaneQueue, Job | None] = {}
         for job in candidates:
             if job.lane in held and held[job.lane] is None:
@@ -53,7 +60,7 @@ class Granter(ABC):
                 held.setdefault(job.lane, job)
                 wake_at = min(wake_at, until)
         for lane, held_job in held.items():
-            lane.hold(held_job, now)
+            lane.note_held(held_job, now)
         if any(held.values()):  # a hung device sends no news that would end the hold
             running = (lane.until_stuck_s for lane in state.lanes.values() if not lane.stuck)
             wake_at = min(wake_at, now + min(running, default=math.inf) + 1e-3)
@@ -63,12 +70,8 @@ class Granter(ABC):
                     grants.append(_grant(lane.waiting[0]))
         return grants, wake_at
 
-    @abstractmethod
-    def _last_start(self, job: Job) -> float:
-        """When a waiting job is dropped."""
-
-    def _order(self, candidates: list[Job], now: float) -> None:
-        candidates.sort(key=by_rank)
+    def _may_drop(self, job: Job) -> bool:
+        return True
 
     def _hold_until(self, job: Job, now: float) -> float | None:
         """None if the job may be granted; else when to ask again, should nothing happen before."""
@@ -81,18 +84,11 @@ class Granter(ABC):
 class DispatchControl(Granter):
     """Holds a job back while it would harm others."""
 
-    def _last_start(self, job: Job) -> float:
-        return job.deadline - (0 if job.probe else job.cost.least_s)
-
-    def _order(self, candidates: list[Job], now: float) -> None:
-        top = min(job.priority for job in candidates)
-        candidates.sort(key=lambda job: (job.priority == top or now < last_call(job), job.rank))
-
     def _hold_until(self, job: Job, now: float) -> float | None:
-        return hold_until(self._state, job, now)
+        return hold_until(self._state, self._outlook, job, now)
 
     def _may_go_ahead(self, job: Job, now: float) -> bool:
-        return may_go_ahead(self._state, job, now)
+        return may_go_ahead(self._state, self._outlook, job, now)
 
 
 def _has_room_ahead(lane: LaneQueue) -> bool:
@@ -120,5 +116,5 @@ def _candidates(lane: LaneQueue) -> list[Job]:
 def _grant(job: Job) -> Job:
     job.lane.waiting.remove(job)
     job.lane.granted.append(job)
-    job.granted = True
+    job.granted, job.not_before = True, -math.inf
     return job

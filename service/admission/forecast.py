@@ -7,25 +7,21 @@ from service.admission.queues import Job
 
 
 def play_alone(now: float, queue: list[Job]) -> None:
-    """Sets `start` and `end` of the jobs of one lane, with the other lanes idle. May reorder the list."""
-    for index, job in enumerate(queue):
+    """Sets `start` and `end` of the jobs of one lane, with the other lanes idle."""
+    for job in queue:
         if job.ready > now:
-            job = _backfill(queue, index, now)
-            if job.ready > now:
-                now = job.ready
+            now = job.ready
+        if job.not_before > now:
+            now = job.not_before
         job.start = now
-        job.end = now = now + (_left(job) if job.exposure else job.cost.padded_s)
+        job.end = now = now + (job.left_s if job.exposure else job.cost.typical_s)
 
 
-def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | None, first: Job | None = None) -> None:
-    """Sets `start` and `end` of the jobs of several lanes. Consumes the lists.
-
-    Replicas whose mask is `excluded` take turns. Until `first` has ended, the other lanes start only what is granted,
-    more urgent or of its own stream.
-    """
-    idle = [queue for queue in queues if queue]
+def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | None) -> None:
+    """Sets `start` and `end` of the jobs of several lanes. Replicas whose mask is `excluded` take turns."""
+    idle = [queue[::-1] for queue in queues if queue]
     busy: list[tuple[Job, list[Job]]] = []  # meanwhile a job's `end` holds the solo seconds that it has left
-    claimed = 0  # the replicas of the busy lanes, of which some may still be in their handover
+    mask = sum([queue[0].cost.bit for queue in queues if queue and queue[0].exposure])
     while len(idle) > 1 or busy:
         step = math.inf
         if idle:
@@ -33,77 +29,44 @@ def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | Non
                 idle.sort(key=_turn)
             blocked = []
             for queue in idle:
-                job = queue[0]
-                if job.ready > now:
-                    job = _backfill(queue, 0, now)
-                    if job.ready > now:
-                        if job.ready - now < step:
-                            step = job.ready - now
-                        blocked.append(queue)
-                        continue
-                if not job.granted and (
-                    (excluded is not None and excluded[claimed | job.cost.bit])
-                    or (first is not None and _yields_to(job, first))
-                ):
+                job = queue[-1]
+                wait = (job.ready if job.ready > job.not_before else job.not_before) - now
+                if wait > 0:
+                    if wait < step:
+                        step = wait
                     blocked.append(queue)
-                    continue
-                del queue[0]
-                if job.exposure:
-                    job.start, job.end = now, _left(job)
+                elif excluded is not None and not job.granted and excluded[mask | job.cost.bit]:
+                    blocked.append(queue)
                 else:
-                    job.start, job.end = now + job.cost.handover_s, job.cost.device_s
-                claimed |= job.cost.bit
-                busy.append((job, queue))
+                    queue.pop()
+                    cost = job.cost
+                    mask |= cost.bit
+                    job.start = now
+                    # The handover is on the host, and so is not slowed.
+                    job.end = job.left_s if job.exposure else cost.device_s + cost.handover_s / cost.slowdown[mask]
+                    busy.append((job, queue))
             idle = blocked
-        mask = claimed
         for job, _ in busy:
-            if job.start > now:
-                mask ^= job.cost.bit
-        for job, _ in busy:
-            needs = job.start - now if job.start > now else job.end * job.cost.slowdown[mask]
+            needs = job.end * job.cost.slowdown[mask]
             if needs < step:
                 step = needs
         now += step
-        unfinished = []
+        unfinished, ran = [], mask
         for entry in busy:
             job, queue = entry
-            if mask & job.cost.bit:
-                job.end -= step / job.cost.slowdown[mask]
-                if job.end < 1e-9:
-                    job.end = now
-                    claimed ^= job.cost.bit
-                    if job is first:
-                        first = None
-                    if queue:
-                        idle.append(queue)
-                    continue
-            unfinished.append(entry)
+            job.end -= step / job.cost.slowdown[ran]
+            if job.end > 1e-9:
+                unfinished.append(entry)
+                continue
+            job.end = now
+            mask ^= job.cost.bit
+            if queue:
+                idle.append(queue)
         busy = unfinished
         now += 1e-9  # so that rounding cannot leave the awaited event just ahead
     if idle:
-        play_alone(now, idle[0])
-
-
-def _yields_to(job: Job, first: Job) -> bool:
-    return job.lane is not first.lane and job.rank > first.rank and job.stream is not first.stream
-
-
-def _left(job: Job) -> float:
-    """A job that has overrun is expected to go on for half as long again as it has overrun."""
-    left = job.cost.device_s - job.done
-    return left if left > 0 else -left / 2
+        play_alone(now, idle[0][::-1])
 
 
 def _turn(queue: list[Job]) -> tuple[bool, tuple[int, float, int]]:
-    return not queue[0].granted, queue[0].rank
-
-
-def _backfill(queue: list[Job], index: int, now: float) -> Job:
-    """Lets the next job pass an unprepared one if it will be done before that is ready. Returns the one in front."""
-    job = queue[index]
-    if index + 1 < len(queue):
-        behind = queue[index + 1]
-        if behind.ready < job.ready and max(now, behind.ready) + behind.cost.padded_s <= job.ready:
-            queue[index], queue[index + 1] = behind, job
-            return behind
-    return job
+    return not queue[-1].granted, queue[-1].rank

@@ -1,153 +1,129 @@
 """Whether a job may start now, or must wait for the sake of others."""
 
 import math
-from bisect import bisect, insort
-from collections.abc import Iterator
 
-from service.admission.queues import Job, by_rank
-from service.admission.state import EXPECTED, SchedulerState
+from service.admission.forecast import play_alone
+from service.admission.outlook import Outlook
+from service.admission.queues import Job
+from service.admission.state import SchedulerState
+from service.admission.timetable import Timetable
 
-_CALL_PAD = 1.1  # a queue that has stopped yielding is still slowed
-_LEAST_DELAY = 1.0  # runs of the job that causes it
-_BURST_RESERVE = 0.4  # of an irregular stream's deadline, kept free for its next burst
+_WORTH_A_WAIT = 7.0  # the price from which a job waits for higher priority's backlog to shrink
+_EASE = 2  # a job's slack must be this many times a delay for no forecast to be needed
 
 
-def may_go_ahead(state: SchedulerState, job: Job, now: float) -> bool:
+def hold_until(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> float | None:
+    """None if the job may be granted its free lane; else when to ask again, should nothing happen before."""
+    if _must_take_turns(state, job):
+        return math.inf
+    if job.not_before > now and job.hold_checked == state.jobs_ended:
+        return job.not_before
+    job.hold_checked = state.jobs_ended
+    until, spare_s = _for_higher_priority(outlook, job, now)
+    if job.lane.granted or job is not job.lane.waiting[0]:
+        return until if until > now else None if _may_pass(state, job, now) else math.inf
+    if until > now and _can_wait(state, job, until + spare_s, now):
+        job.hold(until)
+        return until
+    if job.not_before > now or not _others_bear(state, job, job.cost.typical_s, now):
+        _replan(state, job, now)
+    return job.not_before if job.not_before > now else None
+
+
+def may_go_ahead(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> bool:
     """Whether a job may be granted before it is prepared and its device is free, after which nothing can hold it."""
     lane, contention = job.lane, state.contention
-    if any(
-        not other.prepared and other.ready + other.cost.padded_s + job.cost.padded_s > other.due
-        for other in lane.granted
-    ):
-        return False  # it might be prepared first, and overtake one that cannot wait
+    if job.not_before > now or job.stream.mean_price >= 1 or _must_take_turns(state, job):
+        return False
+    run_s = job.cost.typical_s
+    for other in lane.granted:
+        if not other.prepared and other.ready + other.cost.typical_s + run_s > other.due:
+            return False  # it might be prepared first, and overtake one that cannot wait
     rivals = (other.waiting[0] for other in state.lanes.values() if other is not lane and other.waiting)
     if contention.may_exclude and any(contention.harm(job.cost, rival.cost) == 1 for rival in rivals):
         return False  # a chain of early grants would never let the other lane have its turn
-    span_s = lane.committed_s(job)
-    hurried = job.stream.spare_s < span_s  # else it can spare the round trip, even for lower priority
-    dormant = [stream for stream in state.configured if (stream.model, stream.priority) not in state.streams]
-    for stream in (*state.streams.values(), *dormant):
-        if stream is job.stream or (stream.priority > job.priority and (hurried or stream in dormant)):
-            continue
-        for cost in stream.costs:
-            harm = contention.harm(cost, job.cost)
-            if harm == 0 or (harm < 1 and stream.priority > job.priority):
-                continue
-            victim = state.typical_job(stream, cost, now)
-            if stream.priority < job.stream.priority:
-                spare_s = min(stream.spare_s, victim.slack_s) - victim.lane.delay_s(stream.priority, now)
-            elif victim.lane is lane and victim.deadline >= job.deadline:
-                continue
-            else:
-                spare_s = victim.slack_s
-            if victim.typical_end <= victim.deadline and victim.most_delay_s(harm, span_s) > spare_s:
-                return False
-    return hold_until(state, job, now, ahead=True) is None
+    span_s = max(lane.committed_s(job), job.ready + run_s - now)
+    for_higher_s, for_lower_s = outlook.longest_commitments(job, now)
+    hurried = job.due - job.end < span_s  # else it can spare the round trip, even for lower priority
+    if _EASE * span_s > for_higher_s or (_EASE * span_s > for_lower_s and not hurried):
+        return False
+    return _others_bear(state, job, span_s, now)
 
 
-def hold_until(state: SchedulerState, job: Job, now: float, *, ahead: bool = False) -> float | None:
-    """None if the job may be granted; else when to ask again, should nothing happen before."""
-    own = job.lane.committed()
-    place, mask = len(own) if ahead else 0, job.cost.bit  # on a free lane it passes those that are unprepared
-    queues = {job.lane: own}
+def _must_take_turns(state: SchedulerState, job: Job) -> bool:
+    if not state.contention.may_exclude:
+        return False
+    mask, excluded = job.cost.bit, state.contention.excluded
     for lane in state.lanes_beside(job):
-        queue = queues[lane] = lane.committed()
-        if state.contention.may_exclude and queue:
-            if any(state.contention.excluded[mask | other.cost.bit] for other in queue):
-                return math.inf
-            mask |= queue[0].cost.bit
-    for lane, queue in queues.items():
-        queue += lane.waiting[: bisect(lane.waiting, job.rank, key=by_rank) - (lane is job.lane)]
-        lane.forecast_preparation([*queue, job] if ahead and lane is job.lane else queue, now)
-    for arrival in _expected_arrivals(state, job, now):
-        committed = arrival.lane.committed()
-        insort(queues.setdefault(arrival.lane, committed), arrival, lo=len(committed), key=by_rank)
-    exposed = (other for queue in queues.values() for other in (queue[place:] if queue is own else queue))
-    others = [other for other in exposed if other.priority <= job.priority]
-    if not others:
-        return None
-    lanes = [queue for queue in queues.values() if queue or queue is own]
-    ends = _ends_with(state, job, place, others, lanes, now)
-    outranked = any(other.stream.priority < job.priority for other in others)
-    if not outranked and all(end <= other.due for other, end in zip(others, ends, strict=True)):
-        return None
-    can_wait = job.due - job.end
-    state.play(now, lanes)
-    until, call = [], 0.0
-    for victim, end in zip(others, ends, strict=True):
-        if end <= victim.end + 1e-6 or victim.deadline < now:  # unharmed, or late in any case
-            continue
-        if end <= victim.due:
-            limit = victim.end + _delay_allowed(victim, job, now)
-            if end <= limit or now >= (call := call or last_call(job)):
-                continue
-            until.append(min(call, _harmless_at(state, job, victim, limit, now)))
-        elif (victim.rank > job.rank or victim.stream.priority > job.stream.priority) and victim.end - now > can_wait:
-            continue  # nobody is made late for the sake of a later deadline or a lower priority
-        else:
-            until.append(_harmless_at(state, job, victim, victim.due, now))
-    return max(until, default=None)
+        if committed := lane.committed():
+            if any(excluded[mask | other.cost.bit] for other in committed):
+                return True
+            mask |= committed[0].cost.bit
+    return False
 
 
-def _ends_with(
-    state: SchedulerState, job: Job, place: int, others: list[Job], lanes: list[list[Job]], now: float
-) -> list[float]:
-    """When the others would end if the job were granted, at that place in the first of the lanes."""
-    own = lanes[0]
-    own.insert(place, job)
-    job.granted = True
-    state.play(now, lanes)
-    ends = [other.end for other in others]
-    late = [other for other in others if other.end > other.due]
-    if late and (len(lanes) > 2 or (len(lanes) == 2 and len(own) > place + 1)):
-        # The harm may be that of other waiting jobs, which will be held in their turn.
-        state.play(now, lanes, first=min(late, key=by_rank))
-        if all(other.end <= other.due for other in others):
-            ends = [other.end for other in others]
-    job.granted = False
-    del own[place]
-    return ends
+def _others_bear(state: SchedulerState, job: Job, span_s: float, now: float) -> bool:
+    """Whether the other lanes' jobs plainly have the slack for it. Lower priority that gives way is not asked."""
+    for lane in state.lanes_beside(job):
+        play_alone(now, queue := lane.jobs())
+        harm = max([state.contention.harm(cost, job.cost) for cost in {other.cost for other in queue}])
+        slacks = [other.due - other.end for other in queue if not other.gives_way or other.priority <= job.priority]
+        if slacks and min(slacks) < _EASE * harm * span_s:
+            return False
+    return True
 
 
-def _delay_allowed(victim: Job, job: Job, now: float) -> float:
-    """The further delay that a job of higher priority can pass on to the requests that come after it."""
-    stream = victim.stream
-    if stream.priority >= job.priority:
-        return math.inf
-    behind_s = victim.lane.delay_s(stream.priority, now)
-    # With nothing to spare, a stream still lets a job overlap the end of a short queue. Else they would take turns.
-    anyway_s = _LEAST_DELAY * job.cost.typical_s - behind_s
-    if stream.established and (expected := stream.expected(now)) and not expected[1]:
-        anyway_s = min(anyway_s, victim.due - victim.end - _BURST_RESERVE * stream.allowed_s)
-    return max(0.0, stream.spare_s * stream.certainty - behind_s, anyway_s)
+def _for_higher_priority(outlook: Outlook, job: Job, now: float) -> tuple[float, float]:
+    """Until when the job should wait for coming requests of higher priority, and the slack that it must then keep."""
+    until = now
+    if job.stream.mean_price < 1:
+        return until, 0.0
+    price = drain_s = spare_s = 0.0
+    for rival in outlook.rivals(job, now).all:
+        if rival.outranks and rival.demand.rhythm(now):
+            until = max(until, gap) if (gap := rival.gap(now, now)) < math.inf else until
+        elif rival.outranks:
+            busy_s = sum(rival.demand.free_at(now)) / rival.demand.servers - now
+            if (dear := rival.price(busy_s)) > rival.idle_price:
+                price += dear
+                drain_s = max(drain_s, job.cost.typical_s / 4, (busy_s - rival.demand.lead_s) / 2)
+                spare_s += _EASE * rival.demand.run_s
+    return (now + drain_s, spare_s) if price > _WORTH_A_WAIT and until < now + drain_s else (until, 0.0)
 
 
-def _harmless_at(state: SchedulerState, job: Job, victim: Job, limit: float, now: float) -> float:
-    """When the part of the victim's run that is left can bear the job. The last forecast was without the job."""
-    harm = state.contention.harm(victim.cost, job.cost)
-    slack = limit - victim.end
-    if harm in (0, 1) or slack <= 0:
-        return victim.end if victim.id == EXPECTED else math.inf
-    return max(limit - 0.98 * slack / harm - job.cost.handover_s, now + 0.1 * job.cost.padded_s)
+def _can_wait(state: SchedulerState, job: Job, until: float, now: float) -> bool:
+    timetable = Timetable(state, job, now)
+    timetable.remember()
+    timetable.hold(job, until)
+    timetable.play()
+    timetable.undo()
+    return timetable.first_late() is None
 
 
-def last_call(job: Job) -> float:
-    """From then on the job and its equals behind it would be late if they waited for one more run."""
-    latest = math.inf
-    for other in reversed(job.lane.waiting_down_to(job.priority)):
-        if other.priority == job.priority:
-            latest = min(latest, other.due) - other.cost.padded_s * _CALL_PAD
-    return latest - max(job.cost.padded_s, job.lane.waiting[0].cost.padded_s)
+def _may_pass(state: SchedulerState, job: Job, now: float) -> bool:
+    """The jobs before it are held, or not yet decoded."""
+    timetable = Timetable(state, job, now)
+    timetable.remember()
+    timetable.own.remove(job)
+    timetable.own.insert(0, job)
+    timetable.hold(job, -math.inf)
+    if timetable.settle() is None and job.not_before <= now:
+        return True
+    timetable.undo()
+    return False
 
 
-def _expected_arrivals(state: SchedulerState, job: Job, now: float) -> Iterator[Job]:
-    """The next request of each regular stream of higher priority that the job would harm."""
-    for stream in state.streams.values():
-        if stream.priority >= job.priority:
-            continue
-        earliest, regular = stream.expected(now) or (now, False)
-        arrival = state.expected_job(stream, max(now, earliest)) if regular else None
-        if arrival is None or arrival.typical_end > arrival.deadline or arrival.lane.stuck:
-            continue
-        if state.contention.harm(arrival.cost, job.cost):
-            yield arrival
+def _replan(state: SchedulerState, job: Job, now: float) -> None:
+    """Runs end earlier or later than planned, so the hold is worked out anew. If that fails, the old one stays."""
+    timetable = Timetable(state, job, now)
+    timetable.hold(job, -math.inf)
+    timetable.remember()
+    late = [other for other in timetable.jobs() if other.end > other.due and other.lane is not job.lane]
+    if not late:
+        return
+    # The other lanes can ask for no more than they would have if this one stood still.
+    own, timetable.own[:] = timetable.own[:], job.lane.committed()
+    timetable.remember()
+    timetable.own[:] = own
+    if timetable.settle(displacer=min(other.priority for other in late)) is not None:
+        timetable.undo()

@@ -5,6 +5,7 @@ from service.admission.interface import Refusal, ScheduledModel
 from service.admission.queues import Job
 from service.admission.rates import Bucket
 from service.admission.state import SchedulerState
+from service.admission.streams import GUARANTEED
 
 _BUDGET_BURST_S = 0.25
 _GUARANTEE_BURST_S = 1.0  # so that it holds however a second's requests are spread
@@ -24,7 +25,7 @@ class Limits:
         return bucket.fill(model.min_rate, now) >= 1
 
     def check_budget(self, job: Job, now: float) -> Refusal | None:
-        if not self._budget.size:
+        if not self._budget.size or job.priority == GUARANTEED:
             return None
         contention = self._state.contention
         budget, outside = contention.budget_gbps or 0.0, contention.outside_gbps or 0.0
@@ -39,8 +40,8 @@ class Limits:
         )
         return Refusal("bandwidth", message, max(short / rate, job.cost.typical_s))
 
-    def spend(self, job: Job, *, guaranteed: bool) -> None:
+    def spend(self, job: Job) -> None:
         if self._budget.size:
             self._budget.tokens -= gigabytes(job.cost)
-        if guaranteed:
+        if job.priority == GUARANTEED:
             self._guarantees[job.cost.model].tokens -= 1

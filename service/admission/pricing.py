@@ -1,95 +1,105 @@
-"""The price of a job: how many of another stream's coming requests it is expected to cost their place."""
+"""The price of admitting a job: how many coming requests of other streams it is expected to cost their place."""
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
 
+from service.admission.demand import Demand
 from service.admission.queues import Job
-from service.admission.state import SchedulerState
+from service.admission.rivals import Rival, Rivals
+from service.admission.setbacks import Setback, Setbacks
 
-_FULLEST = 0.95  # the load that a lane is taken to have at most
-
-
-class Charge(NamedTuple):
-    requests: float
-    victim: Job  # a typical request of the stream that loses them
+_CROWDING_WEIGHT = 0.6
+_NEGLIGIBLE = 0.01
+_LEAST_SHARE = 0.03  # of a device's time: a stream pays its equals nothing for so much
 
 
-def charges(state: SchedulerState, job: Job, now: float) -> list[Charge]:
-    """What a newcomer, just played forward, would cost each stream of its own priority or higher."""
-    found = []
-    for stream in state.streams.values():
-        if stream is job.stream or stream.priority > job.stream.priority:
-            continue
-        if not (stream.margins and stream.established and stream.expected(now)):
-            continue
-        loser, requests = None, 0.0
-        for cost in stream.costs:
-            if state.lane_of(cost).up and state.contention.interact(cost, job.cost):
-                victim = state.typical_job(stream, cost, 0.0)
-                if lost := _loss(state, job, victim, now):
-                    loser, requests = victim, requests + lost
-        if loser is not None:
-            found.append(Charge(requests, loser))
-    return found
+@dataclass(slots=True)
+class Price:
+    """In requests of the job's own stream."""
+
+    run: float = 0.0  # of its run, which any request of its stream would cost
+    crowding: float = 0.0  # of its queue and its haste, which one that came at a better moment would not cost
+    to_higher: float = 0.0  # of its run to higher priority, if nothing held it
+    not_before: float = -math.inf  # the gap that it must wait for
+    dearest: Demand | None = None
+    _most: float = 0.0
+
+    def charge(self, rival: Rival, run: float, crowding: float = 0.0) -> None:
+        self.run += run
+        self.crowding += crowding
+        if run + crowding > self._most:
+            self._most, self.dearest = run + crowding, rival.demand
 
 
-def too_dear_for(job: Job, owed: list[Charge], now: float) -> Job | None:
-    """A request of a stream that cannot bear its charge. Among equals, a job may cost no more than it is worth."""
-    equals = []
-    for charge in owed:
-        stream = charge.victim.stream
-        if stream.priority < job.stream.priority:
-            if charge.requests > stream.credit:
-                return charge.victim
-        elif not job.stream.has_claim_on(stream, now):
-            equals.append(charge)
-    if sum(charge.requests for charge in equals) > 1:
-        return max(equals, key=lambda charge: charge.requests).victim
-    return None
-
-
-def _loss(state: SchedulerState, job: Job, victim: Job, now: float) -> float:
-    harm, suffered = state.contention.harm(victim.cost, job.cost), state.contention.harm(job.cost, victim.cost)
-    own_s = span_s = job.cost.typical_s / (1 - suffered if suffered < 1 else 1)
-    behind_s = 0.0
-    if victim.priority < job.priority:
-        # It can be held: for the next request of a regular stream, and for any that is being decoded.
-        if _fits_between(job, victim, harm, now):
-            return 0.0
-        return _requests_lost(victim, harm, own_s, own_s - (victim.ready - victim.arrived), behind_s, now)
-    if victim.priority < job.stream.priority:  # raised, and so no more to be held than the others that were
-        behind_s = victim.lane.delay_s(victim.priority, now)
-        queue = job.lane.committed() + job.lane.waiting_down_to(job.priority)
-        span_s += sum(other.cost.typical_s for other in queue if other.stream.priority > victim.priority)
-    lost = _requests_lost(victim, harm, own_s, span_s, behind_s, now)
-    if 0 < suffered < 1:  # with little slack of its own, it makes the other lanes wait
-        return max(lost, _requests_lost(victim, 1.0, own_s, span_s - (job.due - job.end) / suffered, behind_s, now))
-    return lost
-
-
-def _requests_lost(victim: Job, harm: float, own_s: float, span_s: float, behind_s: float, now: float) -> float:
-    """To the last `own_s` of a `span_s` in which the victim loses that share of its speed, `behind_s` late already."""
-    stream, run_s = victim.stream, victim.cost.typical_s
-    most_delay_s = behind_s + victim.most_delay_s(harm, span_s)
-    if harm == 0 or span_s <= 0 or most_delay_s <= stream.spare_s:
-        return 0.0
-    # A request is lost if it comes so early in the span that the rest of it takes more than its margin.
-    needs = [max(0.0, margin - behind_s) / harm for margin in stream.margins if margin < most_delay_s]
-    exposed_s = sum([min(own_s, span_s - need) for need in needs]) / len(stream.margins)
-    rate = stream.margin_rate(now) / len(stream.costs)
-    # A busy lane passes a delay on to later requests, but each one that it loses makes room.
-    passed_on = rate * exposed_s / (1 - min(rate * run_s, _FULLEST))
-    return min(passed_on, min(own_s, span_s) / run_s * (harm if victim.bears(harm) else 1.0))
-
-
-def _fits_between(job: Job, victim: Job, harm: float, now: float) -> bool:
-    """Whether the victim's stream is regular, and leaves a gap in which the job is harmless."""
-    stream = victim.stream
-    expected = stream.expected(now)
-    if expected is None or not expected[1]:
+def is_worth(price: Price, job: Job, own: Demand | None, now: float) -> bool:
+    """Deep in a full queue a request adds next to nothing, since a later one would have taken its place."""
+    if price.run >= 1:
         return False
-    # It can use the time until the next one is ready, and overlap each of the two as far as they have time to spare.
-    slack = max(0.0, min(victim.slack_s, stream.spare_s))
-    free = expected[0] - stream.last_at - victim.cost.padded_s
-    if harm in (0, 1):
-        return job.cost.device_s <= free + slack
-    return job.cost.device_s <= free - slack + 2 * slack / harm / job.cost.slowdown[job.cost.bit | victim.cost.bit]
+    displaces = own.lost_to_delay(own.interval_s, max(0.0, job.start - now - own.lead_s)) / own.left if own else 0.0
+    return _CROWDING_WEIGHT * price.crowding <= (1 - price.run) * max(0.0, 1 - displaces) + _NEGLIGIBLE
+
+
+def least_price(job: Job, rivals: Rivals, now: float) -> Price:
+    """Its cost at the best of moments. That needs no forecast, so a stream that is shut out is cheap to refuse."""
+    price = Price(to_higher=sum([rival.idle_price for rival in rivals.all if rival.outranks]))
+    tolerated, within_share = _exemptions(job, price.to_higher, now)
+    for rival in rivals.all:
+        if rival.idle_price and not (tolerated or rival.needs_gap(now) if rival.outranks else within_share):
+            price.charge(rival, rival.idle_price)
+    return price
+
+
+def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, now: float) -> Price:
+    """The job has just been fitted into the timetable."""
+    found = [(rival, setbacks.of(rival)) for rival in rivals.all]
+    price = Price(to_higher=sum([rival.price(setback.busy_s) for rival, setback in found if rival.outranks]))
+    tolerated, within_share = _exemptions(job, price.to_higher, now)
+    for rival, setback in found:
+        if within_share and not rival.outranks and not rival.is_own:
+            continue
+        kept = _kept_waiting(job, rival)
+        queued_s, run, crowding = kept * setback.queued_s, 0.0, 0.0
+        if rival.outranks and tolerated:
+            crowding = rival.price(queued_s) - rival.price(kept * setback.busy_s) if rival.shares_lane else 0.0
+        elif rival.needs_gap(now) and (start := _gap_for(job, rival, now)) < math.inf:
+            price.not_before = max(price.not_before, start)
+        else:
+            run = rival.price(kept * setback.busy_s)
+            crowding = rival.price(queued_s) - run if setback.queued_s > setback.busy_s else 0.0
+        price.charge(rival, run, max(0.0, crowding) + _price_of_holds(rival, setback, queued_s))
+    return price
+
+
+def _exemptions(job: Job, to_higher: float, now: float) -> tuple[bool, bool]:
+    """Whether higher priority can bear its stream as a whole, and whether that has had less than its least share."""
+    stream = job.stream
+    return stream.mean_price_with(to_higher) < 1, stream.allowance.fill(_LEAST_SHARE, now) >= job.cost.typical_s
+
+
+def _gap_for(job: Job, rival: Rival, now: float) -> float:
+    """When the job can run between the rival's requests. One that gives way is put in a gap when its turn comes."""
+    if job.gives_way:
+        return -math.inf if rival.gap(now, now) < math.inf else math.inf
+    start = rival.gap(job.start, now) if job.start < now + 1 / rival.demand.rate else math.inf
+    return start if start - job.start <= max(0.0, job.due - job.end) else math.inf
+
+
+def _kept_waiting(job: Job, rival: Rival) -> float:
+    """The share of the queue that the rival's requests cannot pass."""
+    if not job.gives_way or rival.is_own:
+        return 1.0
+    if rival.outranks:
+        return 0.0
+    return min(1.0, rival.demand.stream.allowed_s / (job.deadline - job.arrived)) if rival.shares_lane else 1.0
+
+
+def _price_of_holds(rival: Rival, setback: Setback, queued_s: float) -> float:
+    """A job that cannot bear the rival's slowdown has the rival wait."""
+    lost_to_delay, backlog_s = rival.demand.lost_to_delay, max(0.0, queued_s - rival.demand.lead_s)
+    own_s = min(setback.blocked_s, rival.run_s)  # the jobs before it have paid for the rest
+    lost = 0.0
+    if own_s or setback.held_s:
+        lost += lost_to_delay(own_s + setback.held_s, backlog_s + rival.harm * rival.span_s + setback.blocked_s - own_s)
+    if setback.squeezed_s:
+        lost += lost_to_delay(setback.squeezed_s, backlog_s + setback.squeezed_before_s)
+    return rival.weight * lost

@@ -1,5 +1,8 @@
 """What a refused client is told: the cause, the figures and the remedy."""
 
+from typing import Literal
+
+from service.admission.demand import Demand
 from service.admission.interface import Refusal
 from service.admission.queues import Job
 
@@ -9,7 +12,7 @@ def _ms(seconds: float) -> str:
 
 
 def _needs(job: Job, end: float) -> str:
-    return f"about {_ms(end + job.cost.margin_s - job.arrived)} on {job.lane.device}"
+    return f"about {_ms(end + job.deadline - job.due - job.arrived)} on {job.lane.device}"
 
 
 def _allowed(job: Job) -> str:
@@ -35,13 +38,12 @@ def too_late(job: Job, ahead: int) -> Refusal:
     return Refusal("deadline", message, job.end - job.due)
 
 
-def no_headroom(job: Job, ahead: int, spare_s: float, *, bandwidth: bool) -> Refusal:
-    why = "while it yields memory bandwidth to higher priority" if bandwidth else "with room for the expected load"
+def no_headroom(job: Job, ahead: int, spare_s: float) -> Refusal:
     message = (
-        f"This request could take {_needs(job, job.end + spare_s)} behind {ahead} others, {why}, and "
-        f"{_allowed(job)}. Retry shortly, or raise deadline_ms."
+        f"This request could take {_needs(job, job.end + spare_s)} behind {ahead} others, with room for the expected "
+        f"load, and {_allowed(job)}. Retry shortly, or raise deadline_ms."
     )
-    return Refusal("bandwidth" if bandwidth else "deadline", message, job.end + spare_s - job.due)
+    return Refusal("deadline", message, job.end + spare_s - job.due)
 
 
 def slowed(job: Job, alone_end: float) -> Refusal:
@@ -52,8 +54,8 @@ def slowed(job: Job, alone_end: float) -> Refusal:
     return Refusal("bandwidth", message, job.end - job.due)
 
 
-def harms(job: Job, victim: Job, late_s: float) -> Refusal:
-    same_lane = victim.lane is job.lane
+def harms(job: Job, victim: Job) -> Refusal:
+    same_lane, late_s = victim.lane is job.lane, victim.end - victim.due
     how = "going ahead of it" if same_lane else "taking memory bandwidth"
     message = (
         f"This request would make an admitted one for {victim.cost.model.name} on {victim.lane.device} "
@@ -62,12 +64,22 @@ def harms(job: Job, victim: Job, late_s: float) -> Refusal:
     return Refusal("deadline" if same_lane else "bandwidth", message, max(late_s, job.cost.typical_s))
 
 
-def too_costly(job: Job, victim: Job) -> Refusal:
-    name, other, same_lane = job.cost.model.name, victim.cost.model.name, victim.lane is job.lane
+def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusal:
+    """A `crowded` request is refused for its queue or its haste, and not for its run."""
+    name, other = job.cost.model.name, victim.stream.model
+    same_lane = any(cost.replica.device == job.lane.device for cost in victim.costs) and other != name
+    reason: Literal["deadline", "bandwidth"] = "deadline" if same_lane else "bandwidth"
+    if crowded:
+        needs = "the device" if same_lane else "the memory bandwidth"
+        message = (
+            f"This request would take {_needs(job, job.end)}, and {_allowed(job)}. That leaves too little time to "
+            f"share {needs} with the coming requests for {other}. Retry shortly, or raise deadline_ms."
+        )
+        return Refusal(reason, message, max((job.start - now) / 2, job.cost.typical_s))
     how = "keep the device from" if same_lane else "take memory bandwidth from"
-    why = "has higher priority" if victim.priority < job.stream.priority else "would lose more than one request to it"
+    why = "has higher priority" if victim.priority < job.priority else "would lose more than one request to it"
     message = (
         f"A run of {name} ({_ms(job.cost.typical_s)} on {job.lane.device}) would {how} {other}, which has too little "
         f"time to spare and {why}. Set min_rate on {name}, or give {other} a longer deadline or fewer requests."
     )
-    return Refusal("deadline" if same_lane else "bandwidth", message, 1.0)
+    return Refusal(reason, message, 1.0)

@@ -14,8 +14,9 @@ from service.admission.interface import (
     SchedulerSettings,
     Snapshot,
 )
+from service.admission.outlook import Outlook
 from service.admission.policies import SCHEDULING_POLICIES
-from service.admission.queues import Job
+from service.admission.queues import Job, by_rank
 from service.admission.state import SchedulerState
 
 _EXPIRY_INTERVAL_S = 0.25
@@ -39,8 +40,9 @@ class Scheduler:
         self.estimates = estimates
         policy = SCHEDULING_POLICIES[settings.policy]
         self._state = SchedulerState(estimates, settings, policy.overlap, clock())
-        self._admitter = policy.admitter(self._state)
-        self._granter = policy.granter(self._state)
+        outlook = Outlook(self._state)
+        self._admitter = policy.admitter(self._state, outlook)
+        self._granter = policy.granter(self._state, outlook)
         self._jobs: dict[int, Job] = {}
         self._finished: dict[int, Job] = {}  # until their replies are written
         self._given_up: dict[int, Job] = {}  # while a worker may have been decoding them
@@ -68,14 +70,19 @@ class Scheduler:
     def offer(self, request: JobSpec) -> Admission | Refusal:
         """Admits a request to the replica that will finish it first, or says why not. Call it before decoding."""
         now = self._now()
-        job = self._admitter.consider(request, now)
-        if isinstance(job, Refusal):
-            return job
+        booking = self._admitter.consider(request, now)
+        if isinstance(booking, Refusal):
+            return booking
+        job, place, holds = booking
         lane = job.lane
-        if lane.depth >= self._state.settings.max_queue:  # then the last in the queue has a lower priority
-            self._displaced[lane.waiting[-1].id] = lane.device
-            self._forget(lane.waiting[-1], now)
-        lane.add(job)
+        lane.add(job, place)
+        for held, until in holds.items():
+            held.hold(until)
+            held.hold_checked = self._state.jobs_ended
+        if lane.depth > self._state.settings.max_queue:  # then some job in the queue has a lower priority
+            last = max(lane.waiting, key=by_rank)
+            self._displaced[last.id] = lane.device
+            self._forget(last, now)
         self._jobs[job.id] = job
         self._changed = True
         return Admission(lane.device, job.end + job.cost.finish.mean)
@@ -86,8 +93,6 @@ class Scheduler:
         now = self._now()
         overdue, next_overdue = self._granter.overdue(now)
         for job in overdue:
-            if job.prepared:
-                job.lane.learn_queue_delay(job, now)
             self._forget(job, now)
         grants, retry_at = self._granter.grant(now)
         drops, self._displaced = [*self._displaced, *(job.id for job in overdue)], {}
@@ -128,7 +133,6 @@ class Scheduler:
         contention = self._state.contention
         job.cost.learn_run(run_s, job.exposure, at, mixes=contention.aware)
         contention.count_traffic(job.cost, at)
-        job.lane.learn_queue_delay(job, at)
         job.finished_at = at
         _remember(self._finished, job)
 

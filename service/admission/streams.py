@@ -1,17 +1,56 @@
 """What the recent requests for a model tell about the next ones."""
 
+import itertools
 import math
 from collections import deque
+from functools import cached_property
+from typing import NamedTuple
 
 from service.admission.costs import ImageKind, ReplicaCost
-from service.admission.rates import Decaying
+from service.admission.rates import Bucket
 
-_PATTERN_GAPS = 3  # fewer show no pattern
+GUARANTEED = -1  # the priority of the requests that a `min_rate` covers
+
+_REMEMBERED = 128  # arrivals
 _STREAM_LIFE_S = 2.0
-_MARGINS_KEPT = 128
-_TOLERATED_LOSS = 0.006  # of a stream's requests, to lower priority
-_FIRST_CREDIT, _MOST_CREDIT = 0.5, 1.5  # requests
-_CLAIM_S = 1.0
+_FIRST_SPAN_S = 0.25  # a new stream's rate is taken over its deadline at least, or over this
+_SHORTEST_SILENCE_S = 0.05
+_STANDING_DEADLINES = 3  # a queue that has not drained for so long is a standing one
+_MOST_SOURCES = 16  # cameras whose frames can be told apart by their rhythm
+
+
+class Rhythm(NamedTuple):
+    """Each request comes one period after the one that came `sources` before it."""
+
+    sources: int
+    period_s: float
+    jitter_s: float
+
+
+class ArrivalPattern:
+    """The arrivals of a stream, up to one moment."""
+
+    def __init__(self, times: list[float], servers: int, run_s: float, slack_s: float) -> None:
+        self._times = times
+        waits = _waits_alone(times, servers, run_s, slack_s)
+        self.served_share = len(waits) / len(times)
+        self.is_strained = self.served_share < 1 or max(waits) > slack_s / 2
+        self.burstiness = _dispersion(times, lag=max(1, min(int(slack_s * servers / run_s) + 1, len(times) // 4)))
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+        # A regular stream may skip one request before it is taken to have stopped.
+        is_regular = min(gaps[-24:]) > max(gaps[-24:]) / 2 and len(gaps) > 2
+        silence_s = 2.2 * max(gaps[-24:]) if is_regular else max(4 * max(gaps), _FIRST_SPAN_S)
+        self.longest_silence_s = max(silence_s, _SHORTEST_SILENCE_S)
+
+    @cached_property
+    def rhythm(self) -> Rhythm | None:
+        for sources in range(1, min(_MOST_SOURCES, len(self._times) // 2 - 1) + 1):
+            times = self._times[-max(24, 2 * sources) - sources :]
+            periods = [later - earlier for earlier, later in zip(times, times[sources:], strict=False)]
+            shortest, longest = min(periods), max(periods)
+            if longest - shortest < (0.5 if sources == 1 else 0.15) * shortest:
+                return Rhythm(sources, (shortest + longest) / 2, (longest - shortest) / 2)
+        return None
 
 
 class RequestStream:
@@ -23,83 +62,81 @@ class RequestStream:
         self.costs = costs
         self.allowed_s = allowed_s  # from arrival to deadline
         self.image: ImageKind = None, None
-        self.last_at = -math.inf
+        self.times: deque[float] = deque(maxlen=_REMEMBERED)
         self.refused_share = 0.0
-        self._refused_at = self._owed_at = -math.inf
-        self.used = Decaying(2.0)  # seconds of device time admitted
-        self.credit = _FIRST_CREDIT  # the requests that lower priority may yet be expected to cost it
-        # What each recent request had to spare, had there been no lower priority, and when it arrived.
-        self.margins: deque[float] = deque(maxlen=_MARGINS_KEPT)
-        self._margins_at: deque[float] = deque(maxlen=_MARGINS_KEPT)
-        self._least_margin: float | None = None
-        self._gaps: deque[float] = deque(maxlen=24)
-        self._pattern: tuple[float, float, float] | None = None
+        self.refused_at = -math.inf
+        self.allowance = Bucket(2 * costs[0].typical_s)  # device time that it may use whatever its equals lose
+        self.allowance.tokens /= 2
+        self.mean_price = 0.0  # of its requests, to higher priority
+        self._priced = 0
+        self._pattern: ArrivalPattern | None = None
+        self._unseen = 0  # arrivals since the pattern was taken
+        self._least_waits = [0.0, 0.0]  # in the period before this one, and in this one
+        self._period_ends = -math.inf
 
     @property
-    def established(self) -> bool:
-        return len(self._gaps) >= _PATTERN_GAPS
-
-    @property
-    def spare_s(self) -> float:
-        """The delay that would have cost it none of its recent requests."""
-        if self._least_margin is None:
-            self._least_margin = min(self.margins, default=math.inf)
-        return self._least_margin
-
-    @property
-    def certainty(self) -> float:
-        """From 0 to 1: its first few requests may not have shown its worst."""
-        return len(self.margins) / _MARGINS_KEPT
+    def has_changed(self) -> bool:
+        return self._unseen > len(self.times) // 8
 
     def arrive(self, at: float, allowed_s: float, image: ImageKind) -> None:
-        if at - self.last_at > _STREAM_LIFE_S:
-            self._gaps.clear()
-            self.refused_share = 0.0
-        else:
-            self._gaps.append(max(0.0, at - self.last_at))
-        self.last_at, self.allowed_s, self.image, self._pattern = at, allowed_s, image, None
-        self.credit = min(self.credit + _TOLERATED_LOSS, _MOST_CREDIT)
+        self.times.append(max(at, self.times[-1]) if self.times else at)
+        self.allowed_s, self.image = allowed_s, image
+        self._unseen += 1
 
-    def count(self, margin_s: float | None, *, refused: bool, guaranteed: bool) -> None:
-        """Takes the answer to the request that arrived last."""
-        self.refused_share += (refused - self.refused_share) / 16
+    def count(self, *, refused: bool) -> None:
+        self.refused_share += (refused - self.refused_share) / 32
         if refused:
-            self._refused_at = self.last_at
-            self._owed_at = self.last_at if guaranteed else self._owed_at
-        if margin_s is not None:
-            self.margins.append(margin_s)
-            self._margins_at.append(self.last_at)
-            self._least_margin = None
+            self.refused_at = self.times[-1]
 
-    def has_claim_on(self, rival: "RequestStream", now: float) -> bool:
-        """Whether it has just been refused within its `min_rate`, or while it had less than its share of time."""
-        if now - self._owed_at < _CLAIM_S:
-            return True
-        return now - self._refused_at < _CLAIM_S and self._share(now) < rival._share(now)
+    def spend(self, run_s: float) -> None:
+        self.allowance.tokens = max(0.0, self.allowance.tokens - run_s)
 
-    def _share(self, now: float) -> float:
-        """Shorter runs are due more of the device's time, since that serves more requests."""
-        return self.used.rate(now) * self.costs[0].typical_s
+    def mean_price_with(self, price: float) -> float:
+        return self.mean_price + (price - self.mean_price) / min(self._priced + 1, 64)
+
+    def count_price(self, price: float) -> None:
+        self.mean_price = self.mean_price_with(price)
+        self._priced += 1
+
+    def standing_wait_s(self, wait_s: float, now: float) -> float:
+        """Takes a request's wait. Returns the part of it that none of the recent requests was spared."""
+        least = self._least_waits
+        if now > self._period_ends:
+            period_s = _STANDING_DEADLINES * min(self.allowed_s, 1.0) / 2
+            least[:] = least[1] if now < self._period_ends + period_s else 0.0, wait_s
+            self._period_ends = now + period_s
+        least[1] = min(least[1], wait_s)
+        return min(least)
 
     def recent(self, now: float) -> bool:
-        return now - self.last_at < _STREAM_LIFE_S
+        return bool(self.times) and now - self.times[-1] < _STREAM_LIFE_S
 
-    def rate(self, now: float) -> float:
-        return (len(self._gaps) + 1) / (sum(self._gaps) + max(now - self.last_at, self.costs[0].typical_s))
+    def span_s(self, now: float) -> float:
+        """The time over which the remembered requests came."""
+        return max(now - self.times[0], 1e-3 if len(self.times) == _REMEMBERED else min(self.allowed_s, _FIRST_SPAN_S))
 
-    def margin_rate(self, now: float) -> float:
-        """Requests a second that leave a margin: those that it could serve."""
-        return len(self.margins) / max(now - self._margins_at[0], self.allowed_s) if self.margins else 0.0
+    def pattern(self, servers: int, run_s: float, slack_s: float) -> ArrivalPattern:
+        if self._pattern is None or self.has_changed:
+            self._pattern, self._unseen = ArrivalPattern(list(self.times), servers, run_s, slack_s), 0
+        return self._pattern
 
-    def expected(self, now: float) -> tuple[float, bool] | None:
-        """The earliest that the next request may come, and whether they come regularly. None if none is expected."""
-        if not self._gaps:
-            return None
-        if self._pattern is None:
-            self._pattern = min(self._gaps), sum(self._gaps) / len(self._gaps), max(self._gaps)
-        shortest, mean, longest = self._pattern
-        regular, silent_s = self.established and shortest > mean / 2, now - self.last_at
-        # A regular stream may skip one request before it is taken to have stopped.
-        if silent_s > min(_STREAM_LIFE_S, max(2.2 * longest, 0.0 if regular else 5 * mean)):
-            return None
-        return self.last_at + shortest, regular and silent_s < 1.25 * longest
+
+def _waits_alone(times: list[float], servers: int, run_s: float, slack_s: float) -> list[float]:
+    """Of those that would have been on time with nothing else on the server."""
+    free_at, waits = deque([-math.inf] * servers, maxlen=servers), []
+    for at in times:
+        wait_s = free_at[0] - at if free_at[0] > at else 0.0
+        if wait_s <= slack_s:
+            free_at.append(at + wait_s + run_s)
+            waits.append(wait_s)
+    return waits
+
+
+def _dispersion(times: list[float], lag: int) -> float:
+    """Over `lag` arrivals: near 0 for a clock, 1 for random arrivals, and the size of the bursts for bursts."""
+    if times[-1] == times[0]:
+        return len(times)
+    gap = (times[-1] - times[0]) / (len(times) - 1)
+    errors = [(later - earlier) / gap - lag for earlier, later in zip(times, times[lag:], strict=False)]
+    # Two made-up random arrivals keep a few regular ones from proving too much.
+    return max(0.02, (sum([error * error for error in errors]) / lag + 2) / (len(errors) + 2))

@@ -163,19 +163,21 @@ class Chaos:
             assert self.ahead or (work.prepared and work.device not in self.running and not self.granted[work.device])
             work.granted = True
             self.granted[work.device].append(work)
-            assert len(self.granted[work.device]) <= 4  # two ahead, and one prepared job that passes unprepared ones
+            # Two ahead, or 8 ms of them, and one prepared job that passes unprepared ones.
+            runs = sorted(self.models[each.name][1].run_s for each in self.granted[work.device])
+            assert len(runs) <= 4 or sum(runs[:-1]) < 0.008
         assert max(Counter(work.device for work in self.live.values()).values(), default=0) <= self.max_queue
         if any([self._start(device) for device in self.devices]):  # noqa: C419 - every lane must try
             return self._decide()
         return math.inf if wake_at is None else wake_at
 
     def _check_that_no_device_idles(self):
-        """A job is surely harmless if every model that it could delay has an ample deadline."""
+        """A job is surely harmless if every model that it could delay has an ample deadline, and room in its queue."""
         if self.limited or (self.policy == "turns" and any(work.granted for work in self.live.values())):
             return
         for work in self.live.values():
             harmless = self.policy == "fifo" or all(
-                terms.deadline_s * 1e3 == AMPLE_MS
+                terms.deadline_s * 1e3 == AMPLE_MS and (self.max_queue == 64 or terms.priority >= work.urgency[0])
                 for terms, _, _ in self.models.values()
                 if self.policy != "deadline" or work.device in terms.devices
             )

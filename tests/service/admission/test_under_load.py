@@ -24,9 +24,11 @@ def test_at_three_times_capacity_with_jitter_the_lane_is_full_and_on_time(run, p
     assert a.goodput_per_s >= 95
 
 
-def test_equals_in_overload_share_device_time_in_favour_of_short_runs():
-    a, b = outcomes([model("a", "gpu", 2, deadline=200), model("b", "gpu", 20, deadline=200)], {"a": 1000, "b": 60})
-    assert a.on_time * 2 / (b.on_time * 20) == pytest.approx(20 / 2, rel=0.15)
+def test_equals_in_overload_favour_short_runs_and_long_ones_keep_a_share():
+    models = [model("a", "gpu", 2, deadline=200), model("b", "gpu", 20, deadline=200)]
+    a, b = outcomes(models, {"a": 1000, "b": 60}, seconds=5)
+    assert a.goodput_per_s >= 470
+    assert b.goodput_per_s * 0.02 >= 0.03
     assert a.late == b.late == 0
 
 

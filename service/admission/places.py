@@ -1,0 +1,60 @@
+"""The places in a queue that a newcomer may take, and the margins that it needs there."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from service.admission.queues import Job
+from service.admission.timetable import Timetable
+
+# Other jobs must leave a job the first margin. It may itself be admitted with only the second.
+_KEPT_DEVIATIONS, _LEAST_DEVIATIONS = 3.0, 1.7
+
+
+def places(job: Job, timetable: Timetable, now: float) -> Iterator[tuple[int, float]]:
+    """By priority; else by deadline; else by priority again, with the priority that others must then give way to."""
+    queue, waiting = timetable.own, job.lane.waiting
+    by_priority = by_deadline = len(queue)
+    if waiting and (job.rank < queue[-1].rank or job.deadline < queue[-1].deadline or job.ready < queue[-1].ready):
+        timetable.remember()
+        by_priority = _place(job, queue, lambda other: job.rank < other.rank, now)
+        by_deadline = _place(job, queue, lambda other: job.deadline < other.deadline, now)
+    yield by_priority, math.inf
+    if by_deadline != by_priority:
+        yield by_deadline, math.inf
+    if any(other.gives_way and other.priority > job.priority for other in timetable.jobs()):
+        yield by_priority, job.priority
+
+
+def _place(job: Job, queue: list[Job], outranks: Callable[[Job], bool], now: float) -> int:
+    """Of two jobs, neither keeps the device idle through its decoding if the other could have run meanwhile."""
+    place = len(queue)
+    while place and not (other := queue[place - 1]).granted:
+        free_at = max(job.ready, queue[place - 2].end if place > 1 else now)
+        if not (other.end > job.ready if outranks(other) else free_at + job.cost.typical_s <= other.ready):
+            break
+        place -= 1
+    return place
+
+
+def forecast_alone(job: Job, ahead: list[Job], now: float) -> float:
+    """Sets `start`, `end` and `due`, with no slowdown and no hold. Returns the latest end that may be admitted."""
+    cost, start = job.cost, now
+    variance, doubt_s = cost.variance + cost.finish.deviation**2, cost.doubt_s
+    for other in ahead:
+        if other.ready > start:
+            start = other.ready
+        its_cost = other.cost
+        start += other.left_s if other.exposure else its_cost.typical_s
+        variance += its_cost.variance
+        doubt_s += its_cost.doubt_s
+    ready_variance = job.ready_variance
+    if start < job.ready + _KEPT_DEVIATIONS * math.sqrt(ready_variance):
+        variance += ready_variance
+    job.start = max(start, job.ready)
+    job.end = job.start + cost.typical_s
+    deviation, last_end = math.sqrt(variance + doubt_s**2), job.deadline - cost.finish.mean
+    job.due = last_end - _KEPT_DEVIATIONS * deviation
+    latest_end = last_end - _LEAST_DEVIATIONS * deviation
+    # With no queue a margin protects nobody, and refusing for its sake could go on for ever.
+    is_unqueued = job.decodings == 1 and start <= max(now, job.ready)
+    return last_end if is_unqueued and job.end > latest_end else latest_end

@@ -1,0 +1,125 @@
+"""A stream's jobs on one replica, beside each stream that they must respect: those of their priority and higher."""
+
+import math
+from functools import cached_property
+
+from service.admission.contention import ContentionModel
+from service.admission.costs import ReplicaCost
+from service.admission.demand import Demand
+from service.admission.gaps import harmless_start
+from service.admission.queues import Job, LaneQueue
+from service.admission.streams import GUARANTEED, RequestStream
+
+_TOLERATED_LOSS = 0.012  # of the highest priority's requests, as forecast, to a stream of lower priority
+_MIDDLE_WORTH = 2.0  # a request of a priority that is not the highest, in those of a lower one
+_WORTH_A_GAP = 0.2  # the price from which a job is better fitted between foreseen requests
+_RESERVE_DEVIATIONS = 2.0
+
+
+class Rival:
+    """Prices are in requests of the job's own stream: a job is worth 1."""
+
+    def __init__(self, contention: ContentionModel, job: Job, demand: Demand, weight: float) -> None:
+        self.demand, self.weight = demand, weight
+        self.is_own = demand.stream is job.stream
+        self.outranks = demand.priority < job.priority
+        self.shares_lane = job.lane in demand.lanes
+        self.run_s = job.cost.typical_s
+        # For each of the stream's replicas: the share of its speed that it loses to the job, and the job to it.
+        self.harms = [(contention.harm(cost, job.cost), contention.harm(job.cost, cost)) for cost in demand.costs]
+        self.harm = sum([harm for harm, _ in self.harms]) / len(self.harms)
+        self.suffered = max([suffered for _, suffered in self.harms if suffered < 1], default=0.0)
+        self.span_s = self.run_s / (1 - self.suffered * demand.busy_share)
+        # A job with less slack than its decoding takes is past holding before the stream's next request is known.
+        blind_s = min(demand.lead_s, max(0.0, job.prepare_s - (job.deadline - job.typical_end)))
+        self.idle_price = 0.0 if self.is_own else weight * demand.lost_to_run(self.harm, self.span_s + blind_s, 0.0)
+
+    def needs_gap(self, now: float) -> bool:
+        return self.outranks and self.idle_price > _WORTH_A_GAP and self.demand.rhythm(now) is not None
+
+    def price(self, busy_s: float) -> float:
+        """Of starting while the stream has so much work in hand."""
+        if self.is_own or busy_s <= 0:
+            return self.idle_price
+        return max(self.idle_price, self.weight * self.demand.lost_to_run(self.harm, self.span_s, busy_s))
+
+    def gap(self, at: float, now: float) -> float:
+        """The first start from `at` on that fits between the stream's requests; infinite if there is none."""
+        rhythm = self.demand.rhythm(now)
+        assert rhythm is not None
+        start = harmless_start(self.demand, rhythm, max(self.harms)[0], self.run_s / (1 - self.suffered), at, now)
+        return start if start < at + rhythm.period_s else math.inf
+
+    def delay_s(self, allowed_s: float) -> float:
+        """What a job with that deadline loses by giving way to one of the stream's requests."""
+        run_s, total_s = self.demand.run_s, 0.0
+        for harm, suffered in self.harms:
+            if self.outranks and harm:
+                total_s += run_s + max(0.0, self.run_s - self.demand.slack_s / harm)  # a gap is seldom used to its end
+            elif suffered < 1:
+                total_s += run_s * suffered / (1 - harm)
+            elif not self.is_own:
+                total_s += run_s * max(0.0, 1 - self.demand.stream.allowed_s / allowed_s)
+        return total_s / len(self.harms)
+
+
+class Rivals:
+    """It holds for as long as the demands do. `job` stands for all of its stream on its replica."""
+
+    def __init__(self, contention: ContentionModel, job: Job, demands: dict[RequestStream, Demand]) -> None:
+        self._allowed_s = job.deadline - job.arrived
+        self.own = demands.get(job.stream)
+        self.all = [
+            Rival(contention, job, demand, _weight(demand, self.own, demands))
+            for demand in demands.values()
+            if demand.priority <= job.priority and job.priority != GUARANTEED
+            # Another lane's stream that it does not touch may still be held for a job that it delays.
+            if any(contention.interact(job.cost, cost) for cost in demand.costs if _is_other(job, demand, cost))
+            or (contention.couples_lanes and _touches_through_others(contention, job, demand))
+        ]
+        speeds: dict[LaneQueue, float] = {}
+        for rival in self.all:
+            for lane, (_, suffered) in zip(rival.demand.lanes, rival.harms, strict=False):
+                if suffered < 1:
+                    speeds[lane] = min(speeds.get(lane, 1.0), 1 - suffered)
+        self.worst_harm = 1 - math.prod(speeds.values())  # the share of its speed that it loses to all at once
+
+    def reserve_s(self, span_s: float) -> float:
+        """What a job that is forecast to end in `span_s` would lose by letting their coming requests go first."""
+        share, variance, longest_s = self._giving_way
+        if share >= 1:
+            return math.inf
+        spread_s = math.sqrt(variance * span_s / (1 - share))
+        return (share * span_s + _RESERVE_DEVIATIONS * spread_s + longest_s) / (1 - share)
+
+    @cached_property
+    def _giving_way(self) -> tuple[float, float, float]:
+        share = variance = longest_s = 0.0
+        for rival in self.all:
+            demand, delay_s = rival.demand, rival.delay_s(self._allowed_s)
+            share += demand.goodput * delay_s
+            variance += demand.goodput * demand.pattern.burstiness * delay_s**2
+            longest_s = max(longest_s, delay_s)
+        return share, variance, longest_s
+
+
+def _is_other(job: Job, demand: Demand, cost: ReplicaCost) -> bool:
+    return demand.stream is not job.stream or cost is not job.cost
+
+
+def _touches_through_others(contention: ContentionModel, job: Job, demand: Demand) -> bool:
+    return any(
+        contention.harm(other, job.cost) > 0 and 0 < contention.harm(other, cost) < 1
+        for other in contention.costs
+        for cost in demand.costs
+    )
+
+
+def _weight(victim: Demand, own: Demand | None, demands: dict[RequestStream, Demand]) -> float:
+    """If every request of the job's stream had a price of 1, higher priority would lose what it tolerates."""
+    if own is None or victim.priority == own.priority:
+        return 1.0
+    rate = sum([demand.rate for demand in demands.values() if demand.priority == victim.priority])
+    weight = max(1.0, min(own.rate, 1 / own.interval_s) / (_TOLERATED_LOSS * rate))
+    is_highest = not any(GUARANTEED < demand.priority < victim.priority for demand in demands.values())
+    return weight if is_highest else min(weight, _MIDDLE_WORTH)
