@@ -107,10 +107,18 @@ groups:
           summary: "{{ $labels.model }} on {{ $labels.instance }} is not on a device that it asked for."
           description: Its notes in /v1/models say why. Run `abreast doctor` on the board.
 
+      - alert: AbreastReloadFailed
+        expr: abreast_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last reload of {{ $labels.instance }} failed, so it serves its earlier models."
+          description: Its log says why. Correct the files and reload, since a restart would fail on them too.
+
       - alert: AbreastProfileStale
         expr: abreast_profile_state{state="stale"} == 1
         for: 1h
         labels: {severity: info}
         annotations:
           summary: "The contention profile of {{ $labels.instance }} no longer fits its models or clocks."
-          description: Run `abreast profile` again, then restart the server.
+          description: Run `abreast profile` again, then `abreast reload`.

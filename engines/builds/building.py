@@ -52,7 +52,11 @@ def build_artifact(
     planned = store.entry("plans", keys.of_plan(), plan, progress)
     folder = store.entry(kind, keys.of_build(planned), build, progress)
     return Artifact(
-        plan=Plan.load(folder), folder=folder, first_release_key=keys.of_first_release(), sha256=keys.sha256
+        plan=Plan.load(folder),
+        folder=folder,
+        plan_folder=planned,
+        first_release_key=keys.of_first_release(),
+        sha256=keys.sha256,
     )
 
 

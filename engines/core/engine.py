@@ -34,7 +34,7 @@ class Slot:
 
 
 class Engine(ABC):
-    """One built model on one device. The thread that made it is the only one to call its methods."""
+    """One built model on one device. One thread at a time calls its methods: for the GPU, the one that made it."""
 
     slots: list[Slot]
     queue_depth: int  # how many slots may be submitted and not yet waited for

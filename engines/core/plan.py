@@ -224,6 +224,7 @@ class Artifact(Record):
 
     plan: Plan
     folder: Path  # the plan, its graphs and what the builder made of them
+    plan_folder: Path | None = None  # the entry of the store that it was built from
     first_release_key: str | None = None
     sha256: str | None = None  # of the model's file
 

@@ -8,7 +8,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from service.api import dashboard, deepstack, infer, kserve, metrics, status
+from service.api import dashboard, deepstack, infer, kserve, metrics, reload, status
 from service.api.collector import Metrics
 from service.api.connections import PROBES
 from service.api.direct_routes import DirectRoutes
@@ -16,6 +16,7 @@ from service.api.history import History
 from service.api.keys import ApiKey
 from service.api.middleware import RequestMiddleware, error_reply
 from service.runtime.errors import RequestError
+from service.runtime.reloading import Reloader
 from service.runtime.runtime import Runtime
 
 _DESCRIPTION = (
@@ -24,7 +25,7 @@ _DESCRIPTION = (
 )
 
 
-def create_app(runtime: Runtime, key: ApiKey | None) -> ASGIApp:
+def create_app(runtime: Runtime, key: ApiKey | None, reloader: Reloader | None = None) -> ASGIApp:
     # Swagger's files are served from here, since a robot's network often has no way out.
     app = FastAPIOffline(
         title="Abreast",
@@ -40,6 +41,9 @@ def create_app(runtime: Runtime, key: ApiKey | None) -> ASGIApp:
     runtime.listeners += [app.state.metrics.count, app.state.history.record]
     for module in (infer, deepstack, status, kserve, metrics, dashboard):
         app.include_router(module.router)
+    if reloader is not None:
+        app.state.reloader = reloader
+        app.include_router(reload.router)
     app.add_exception_handler(HTTPException, _no_such_route)
     if key is not None:
         _document_key(app)

@@ -81,9 +81,12 @@ class Metrics(Collector):
         about = (self._version, runtime.config.admission.policy, runtime.board.name)
         yield _gauge("info", "The version, the policy and the board.", "version policy board", {about: 1})
         yield _gauge("started", "0 while the models are built and loaded.", "", {(): runtime.started})
+        reloads: Values = {(outcome,): count for outcome, count in runtime.reloads.items()}
+        yield _counter("reloads", "Reloads by how they ended.", "outcome", reloads)
+        yield _gauge("reload_failed", "1 if the last reload failed.", "", {(): runtime.reload_error is not None})
         yield from self._requests()
         if runtime.started:
-            snapshot = runtime.scheduler.snapshot()
+            snapshot = runtime.snapshot()
             yield from self._models()
             yield from self._lanes(snapshot)
             yield from self._replicas(snapshot)

@@ -18,6 +18,9 @@ class ApiKey:
     def __init__(self, key: str) -> None:
         self._digest = hashlib.sha256(os.fsencode(key)).digest()
 
+    def is_same_as(self, other: "ApiKey | None") -> bool:
+        return other is not None and self._digest == other._digest
+
     def matches(self, given: bytes) -> bool:
         return hmac.compare_digest(hashlib.sha256(given.strip()).digest(), self._digest)
 

@@ -22,6 +22,7 @@ _MEANINGS = {
     401: "The API key is missing or wrong.",
     404: "No such model.",
     408: "The request took too long to send.",
+    409: "The configuration or a model is faulty, and nothing was changed.",
     413: "The body or the image is past a limit.",
     415: "The file is of an unsupported kind.",
     422: "A parameter is wrong.",
@@ -37,6 +38,7 @@ _CODES = {
     404: "unknown_model no_such_route",
     405: "wrong_method",
     408: "too_slow",
+    409: "reload_failed",
     413: "body_too_large image_too_large request_too_large",
     415: "unsupported_image",
     422: "bad_parameter",
@@ -59,10 +61,10 @@ def error_headers(error: RequestError) -> dict[str, str]:
 
 
 def documented_errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """All of them where none is named."""
+    """Those of an inference where none is named."""
     return {
         status: {"model": Error, "description": _MEANINGS[status], "content": _example(status)}
-        for status in statuses or _MEANINGS
+        for status in statuses or sorted(_MEANINGS.keys() - {409})
     }
 
 

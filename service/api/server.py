@@ -25,8 +25,9 @@ from service.api.connections import HttpConnection
 from service.api.keys import ApiKey, load_api_key
 from service.config.schema import Config
 from service.models.defaults.embedded import SHAPES_PICTURE
-from service.models.origin import Origin
+from service.models.selection import ConfigSource
 from service.runtime.errors import stopping
+from service.runtime.reloading import Reloader
 from service.runtime.runtime import Runtime
 
 log = logging.getLogger("abreast")
@@ -43,15 +44,15 @@ class _Server(uvicorn.Server):
         yield
 
 
-def serve(config: Config, origin: Origin | None = None) -> None:
+def serve(source: ConfigSource) -> None:
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # else a line for each malformed request
     logging.getLogger("python_multipart").setLevel(logging.ERROR)
-    key = load_api_key(config.server.api_key_file)
-    config = _within_open_files(config)
+    key = load_api_key(source.first.server.api_key_file)
+    config = _within_open_files(source.first)
     keep_large_buffers()
     with _listen(config.server.host, config.server.port) as listener:
         warn_if_exposed(listener.getsockname()[0], key)
-        uvloop.run(_run(config, origin, key, listener))
+        uvloop.run(_run(config, source, key, listener))
 
 
 def warn_if_exposed(address: str, key: ApiKey | None) -> None:
@@ -59,11 +60,12 @@ def warn_if_exposed(address: str, key: ApiKey | None) -> None:
         log.warning("Serving %s with no API key: anyone who can reach it may use it. Set ABREAST_API_KEY.", address)
 
 
-async def _run(config: Config, origin: Origin | None, key: ApiKey | None, listener: socket.socket) -> None:
-    runtime = Runtime(config, origin)
+async def _run(config: Config, source: ConfigSource, key: ApiKey | None, listener: socket.socket) -> None:
+    runtime = Runtime(config, source.first_origin)
+    reloader = Reloader(runtime, source, partial(_key_has_changed, config, key))
     server = _Server(
         uvicorn.Config(
-            create_app(runtime, key),
+            create_app(runtime, key, reloader),
             http=cast(Any, partial(HttpConnection, config.limits)),
             ws="none",
             lifespan="off",
@@ -80,15 +82,18 @@ async def _run(config: Config, origin: Origin | None, key: ApiKey | None, listen
     def on_signal() -> None:
         log.info("Stopping at once" if server.should_exit else "Finishing admitted work, then stopping")
         server.force_exit, server.should_exit = server.should_exit, True
+        reloader.stop()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.begin)
     # HTTP comes first, so that the liveness probe answers during a build of minutes.
     http = asyncio.create_task(server.serve([listener]))
     models = asyncio.create_task(_run_models(runtime, _url(listener)))
     try:
         await asyncio.wait([http, models], return_when=asyncio.FIRST_COMPLETED)
         server.should_exit = True
+        reloader.stop()
         await http
         for connection in list(server.server_state.connections):  # those that it would not wait for
             cast(HttpConnection, connection).turn_away(stopping())
@@ -98,6 +103,13 @@ async def _run(config: Config, origin: Origin | None, key: ApiKey | None, listen
         models.cancel()
         await asyncio.wait([models])
         await runtime.stop()
+
+
+def _key_has_changed(config: Config, key: ApiKey | None) -> bool:
+    try:
+        return key is not None and not key.is_same_as(load_api_key(config.server.api_key_file))
+    except (AbreastError, OSError):  # the file that it came from is gone
+        return True
 
 
 async def _run_models(runtime: Runtime, url: str) -> None:

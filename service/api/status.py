@@ -54,7 +54,7 @@ async def models(request: Request) -> Models:
 async def lanes(request: Request) -> Lanes:
     """A lane is one device and the process that drives it."""
     runtime = started_runtime(request)
-    return Lanes(lanes=lane_views(runtime, runtime.scheduler.snapshot()))
+    return Lanes(lanes=lane_views(runtime, runtime.snapshot()))
 
 
 @router.get("/v1/contention", responses=_ERRORS)

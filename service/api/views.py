@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from engines.core.plan import Precision, Preprocess, TaskName
 from service.admission.interface import LaneQueueState, MixState, Policy, ReplicaState, SlowdownSource, Snapshot
-from service.lanes.lane import Lane, LaneState
+from service.lanes.lane import LaneState
 from service.models.origin import Origin
 from service.models.profiles import PeakSource, ProfileState
 from service.models.registry import ServedModel
@@ -129,6 +129,7 @@ class Contention(BaseModel):
     models: list[AdmissionCounts]
     heat: Heat = Heat()
     origin: Origin | None = Field(None, description="How the server was told its models.")
+    reload_error: str | None = Field(None, description="Why the last reload failed, if it did.")
 
 
 def model_view(runtime: Runtime, model: ServedModel) -> ModelView:
@@ -153,17 +154,18 @@ def model_view(runtime: Runtime, model: ServedModel) -> ModelView:
 
 
 def lane_views(runtime: Runtime, snapshot: Snapshot) -> list[LaneView]:
-    return [_lane_view(runtime.lanes[state.device], state, runtime.board) for state in snapshot.lanes]
+    return [_lane_view(runtime, state) for state in snapshot.lanes]
 
 
 def contention_view(runtime: Runtime) -> Contention:
-    snapshot, found = runtime.scheduler.snapshot(), runtime.costs.found
+    snapshot, found = runtime.snapshot(), runtime.costs.found
     return Contention(
         policy=snapshot.policy,
         uptime_s=time.monotonic() - runtime.started_at,
         board=runtime.board,
         heat=runtime.heat,
         origin=runtime.origin,
+        reload_error=runtime.reload_error,
         profile=ProfileView(state=found.state, reason=found.stale_reason),
         bandwidth=Bandwidth(
             measured_gbps=runtime.bandwidth.gbps,
@@ -176,24 +178,21 @@ def contention_view(runtime: Runtime) -> Contention:
             budget_gbps=snapshot.budget_gbps,
         ),
         lanes=lane_views(runtime, snapshot),
-        replicas=[
-            _replica_view(runtime.models[each.model], each)
-            for each in snapshot.replicas
-            if each.model in runtime.models
-        ],
+        replicas=[_replica_view(runtime.models[each.model], each) for each in snapshot.replicas],
         models=[_counts(model, runtime.request_counts) for model in runtime.models.values()],
     )
 
 
-def _lane_view(lane: Lane, queue: LaneQueueState, board: Board) -> LaneView:
-    hardware = describe_hardware(lane.spec.device, board)
+def _lane_view(runtime: Runtime, queue: LaneQueueState) -> LaneView:
+    lane = runtime.lanes[queue.device]
+    hardware = describe_hardware(lane.spec.device, runtime.board)
     return LaneView(
         device=lane.device,
         hardware=hardware.name,
         stand_in=hardware.stand_in,
         pid=lane.pid,
         state=lane.state,
-        models=[model.name for model in lane.spec.models],
+        models=[name for name, model in runtime.models.items() if lane.device in model.devices],
         restarts=lane.restarts,
         last_error=lane.last_error,
         last_error_at=lane.last_error_at,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import subprocess
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Literal, Protocol, cast
 
@@ -15,14 +15,18 @@ from service.lanes.messages import (
     Done,
     Failed,
     Heartbeat,
+    LaneModel,
     LaneSpec,
+    Load,
     Measure,
     Measured,
+    NotLoaded,
     Rejected,
     Released,
     Skipped,
     Starved,
     Stop,
+    Unload,
 )
 from service.processes.channel import MessageDecoder, encode
 from service.processes.child import ChildProcess, describe_exit
@@ -62,6 +66,7 @@ class Lane(asyncio.Protocol):
         self._decoder = MessageDecoder()
         self._failure: Failed | None = None
         self._answer: asyncio.Future[object] | None = None
+        self._asking = asyncio.Lock()  # one question at a time, and none during a start
         self._closed = asyncio.Event()
         self._silent_beats = 0
         self._retry_at = 0.0
@@ -85,15 +90,36 @@ class Lane(asyncio.Protocol):
 
     async def start(self) -> None:
         """Returns once the models are loaded and warm."""
-        self.state, self._failure, self._decoder = "starting", None, MessageDecoder()
-        self._closed.clear()
-        child = ChildProcess("service.lanes.process", [self.spec.shared_memory_fd, self.spec.progress_fd])
-        self._process = child.process
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=child.connection)
-        await self._ask(self.spec)
+        async with self._asking:
+            self.state, self._failure, self._decoder = "starting", None, MessageDecoder()
+            self._closed.clear()
+            child = ChildProcess("service.lanes.process", [self.spec.shared_memory_fd, self.spec.progress_fd])
+            self._process = child.process
+            await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=child.connection)
+            await self._ask(self.spec)
 
     async def measure(self) -> dict[str, StageTimes]:
         return cast(Measured, await self._ask(Measure())).by_model
+
+    async def load(self, models: tuple[LaneModel, ...]) -> dict[str, StageTimes]:
+        """Adds models while it serves, and returns their times."""
+        async with self._asking:
+            if self.state != "ready":
+                raise AbreastError(f"{self.device} is down and starting again. Retry once /v1/lanes shows it as ready.")
+            answer = await self._ask(Load(models), "failed while it loaded a model, and is started again without it")
+            if isinstance(answer, NotLoaded):
+                raise AbreastError(f"{answer.key} cannot be loaded on {self.device}: {answer.reason}")
+            self.spec = self.spec._replace(models=self.spec.models + models)
+            return cast(Measured, answer).by_model
+
+    async def unload(self, keys: Collection[str]) -> None:
+        """Returns once their engines are closed. It may be given keys that it does not have."""
+        async with self._asking:
+            if own := tuple(model.key for model in self.spec.models if model.key in keys):
+                self.spec = self.spec._replace(models=tuple(each for each in self.spec.models if each.key not in own))
+                if self.state == "ready":
+                    with suppress(AbreastError):  # it has gone, and they with it
+                        await self._ask(Unload(own))
 
     async def supervise(self) -> None:
         """Keeps a started lane serving, until cancelled."""
@@ -177,7 +203,7 @@ class Lane(asyncio.Protocol):
         if self._answer is not None and not self._answer.done():
             self._answer.set_result(answer)
 
-    async def _ask(self, question: object) -> object:
+    async def _ask(self, question: object, failure: str = "could not start") -> object:
         self._answer = asyncio.get_running_loop().create_future()
         self.send(question)
         if self._transport is not None:
@@ -186,7 +212,7 @@ class Lane(asyncio.Protocol):
                     return answer
             except asyncio.TimeoutError:
                 self._failure = Failed(f"it did not answer within {_START_LIMIT_S:.0f} s", False)
-        raise AbreastError(f"{self.device} could not start: {await self._reap()}. Run `abreast doctor`.")
+        raise AbreastError(f"{self.device} {failure}: {await self._reap()}. Run `abreast doctor`.")
 
     async def _watch(self) -> None:
         """Returns when the lane has gone. Beats are counted, not timed, so that a stall of ours blames no lane."""

@@ -15,7 +15,7 @@ HEARTBEAT_S = 0.25
 
 # To the lane.
 class LaneModel(NamedTuple):
-    name: str
+    key: str  # tells a model from the one that it replaces
     artifact: Artifact
     labels: tuple[str, ...]
     reduced_decode: bool = False
@@ -34,6 +34,18 @@ class LaneSpec(NamedTuple):
 
 class Measure(NamedTuple):
     """Asks for each model's times, while the other lanes are quiet."""
+
+
+class Load(NamedTuple):
+    """Adds models to a lane that is serving. The answer is Measured or NotLoaded."""
+
+    models: tuple[LaneModel, ...]
+
+
+class Unload(NamedTuple):
+    """Each of their jobs has ended, or has been dropped."""
+
+    keys: tuple[str, ...]
 
 
 class SubmitJob(NamedTuple):
@@ -70,6 +82,15 @@ class Heartbeat(NamedTuple):
 
 class Measured(NamedTuple):
     by_model: dict[str, StageTimes]
+
+
+class NotLoaded(NamedTuple):
+    key: str
+    reason: str
+
+
+class Unloaded(NamedTuple):
+    pass
 
 
 class Starved(NamedTuple):

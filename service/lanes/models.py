@@ -1,20 +1,25 @@
 """The models of one lane, loaded and warm."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import orjson
 
 from engines.builds.loading import open_engine
+from engines.builds.pruning import holding
 from engines.core.engine import Engine, Slot
 from engines.core.payloads import ImageResult, Options, Result
-from engines.core.plan import Plan
+from engines.core.plan import Artifact, Plan
 from engines.tasks.processor import Processor
 from engines.tasks.registry import TASKS
 from engines.tasks.warm_up import StageTimes, sample_payload, time_stages
-from service.lanes.messages import LaneSpec
+from service.lanes.messages import LaneModel, LaneSpec
+
+Returned = TypeVar("Returned")
 
 _SPARE_SLOTS = 2  # beyond those on the device: one being filled, one being read. More with many decoders
 _DRIVER_TIMEOUT_S = 20.0  # bounds warm-up; once serving, the watchdog is quicker
@@ -31,6 +36,7 @@ class LoadedModel:
     free_slots: list[Slot]  # shared by the models that share the engine
     labels: tuple[str, ...] = ()
     run_s: float = 0.0  # as last measured, then a quick one among the latest runs
+    times: StageTimes | None = None  # as last measured
     last_finish: tuple[Options | None, float] = (None, 0.0)  # the latest job's options, and its CPU time
     _runs_s: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_RUNS))
 
@@ -49,17 +55,72 @@ class LoadedModel:
     def measure(self, most_runs: int = _MOST_TIMED_RUNS) -> StageTimes:
         """Medians over a few runs of a sample. Call it only while no job holds a slot."""
         times = time_stages(self.processor, self.engine, sample_payload(self.plan), most_runs, _TIMING_BUDGET_S)
-        self.run_s = times.run_s
+        self.times, self.run_s = times, times.run_s
         return times
 
 
-def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
-    """Models with the same build share one loaded engine."""
-    engines: dict[Path, tuple[Engine, list[Slot]]] = {}
-    models = {}
-    for name, artifact, labels, reduced_decode in spec.models:
-        is_new = artifact.folder not in engines
-        if is_new:
+class OnDeviceThread(Protocol):
+    def __call__(self, function: Callable[[], Returned], /) -> Returned: ...
+
+
+def _here(function: Callable[[], Returned], /) -> Returned:
+    return function()
+
+
+class LoadedModels:
+    """Models with the same build share one loaded engine, which is closed with the last of them."""
+
+    def __init__(self, spec: LaneSpec) -> None:
+        self.by_key: dict[str, LoadedModel] = {}
+        self._spec = spec
+        self._orders: dict[str, LaneModel] = {}
+        self._closers: dict[Path, ExitStack] = {}  # by build
+
+    def load_and_warm(self) -> None:
+        """Those of the spec, before the lane serves."""
+        for each in self._spec.models:
+            if (model := self.load(each)).times is None:
+                model.measure(most_runs=1)  # a first run is slow, and says nothing of the next
+            model.measure(most_runs=1)
+
+    def load(self, order: LaneModel, on_device_thread: OnDeviceThread = _here) -> LoadedModel:
+        """It has its `times` already if its engine was loaded before."""
+        artifact = order.artifact
+        twin = next((each for each in self._orders.values() if each.artifact.folder == artifact.folder), None)
+        if twin is not None and twin.reduced_decode == order.reduced_decode:
+            processor = self.by_key[twin.key].processor
+        else:
+            processor = Processor(artifact, reduced_decode=order.reduced_decode)
+        if twin is None:
+            engine = self.on_engines_thread(lambda: self._open(artifact), on_device_thread)
+            model = LoadedModel(artifact.plan, processor, engine, list(engine.slots), order.labels)
+        else:
+            model = replace(self.by_key[twin.key], processor=processor, labels=order.labels)
+        self.by_key[order.key], self._orders[order.key] = model, order
+        return model
+
+    def unload(self, key: str, on_device_thread: OnDeviceThread = _here) -> None:
+        is_last = self.is_last_of_engine(self.by_key[key])
+        del self.by_key[key]
+        folder = self._orders.pop(key).artifact.folder
+        if is_last:
+            self.on_engines_thread(self._closers.pop(folder).close, on_device_thread)
+
+    def close(self) -> None:
+        for key in reversed(list(self.by_key)):
+            self.unload(key)
+
+    def is_last_of_engine(self, model: LoadedModel) -> bool:
+        return sum(each.engine is model.engine for each in self.by_key.values()) == 1
+
+    def on_engines_thread(self, function: Callable[[], Returned], on_device_thread: OnDeviceThread) -> Returned:
+        """One thread owns the CUDA context. Other engines open and close without holding up the device."""
+        return on_device_thread(function) if self._spec.device.kind == "gpu" else function()
+
+    def _open(self, artifact: Artifact) -> Engine:
+        spec = self._spec
+        with ExitStack() as closing:
+            closing.enter_context(holding(artifact.folder))
             engine = open_engine(
                 artifact,
                 spec.device,
@@ -67,10 +128,6 @@ def load_models(spec: LaneSpec, closing: ExitStack) -> dict[str, LoadedModel]:
                 timeout_s=max(_DRIVER_TIMEOUT_S, spec.device_timeout_s or 0),
                 cpu_threads=spec.cpu_threads,
             )
-            engines[artifact.folder] = closing.enter_context(engine), list(engine.slots)
-        processor = Processor(artifact, reduced_decode=reduced_decode)
-        model = models[name] = LoadedModel(artifact.plan, processor, *engines[artifact.folder], labels)
-        if is_new:
-            model.measure(most_runs=1)  # a first run is slow, and says nothing of the next
-        model.measure(most_runs=1)
-    return models
+            closing.enter_context(engine)
+            self._closers[artifact.folder] = closing.pop_all()
+        return engine

@@ -4,14 +4,14 @@ import gc
 import logging
 import sys
 import threading
-from contextlib import ExitStack
 from typing import NoReturn
 
 from engines.core.errors import AbreastError, DeviceFault
 from engines.images.memory import keep_large_buffers
 from service.common.logs import configure_logging
+from service.lanes.loader import Loader
 from service.lanes.messages import LaneReady, LaneSpec
-from service.lanes.models import load_models
+from service.lanes.models import LoadedModels
 from service.lanes.progress import ProgressWriter
 from service.lanes.watchdog import Watchdog, fail
 from service.lanes.worker import Worker
@@ -29,15 +29,17 @@ def main(channel: Channel) -> None:
     keep_large_buffers()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     threading.excepthook = lambda crash: _die(channel, crash.exc_value)
-    with ExitStack() as closing:
-        try:
-            memory, progress = SharedReader(spec.shared_memory_fd), ProgressWriter(spec.progress_fd)
-            models = load_models(spec, closing)
-            gc.freeze()
-            channel.send(LaneReady())
-            Worker(models, channel, progress, memory, Watchdog(spec, channel), spec.prepare_workers).run()
-        except Exception as error:
-            _die(channel, error)
+    try:
+        memory, progress = SharedReader(spec.shared_memory_fd), ProgressWriter(spec.progress_fd)
+        models = LoadedModels(spec)
+        models.load_and_warm()
+        gc.freeze()
+        channel.send(LaneReady())
+        worker = Worker(models.by_key, channel, progress, memory, Watchdog(spec, channel), spec.prepare_workers)
+        worker.run(Loader(models, worker, channel).orders.put)
+        models.close()
+    except Exception as error:
+        _die(channel, error)
 
 
 def _die(channel: Channel, error: BaseException | None) -> NoReturn:

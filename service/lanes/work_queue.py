@@ -91,6 +91,10 @@ class WorkQueue:
         elif item in self._unasked:
             self._unasked.remove(item)
 
+    def forget(self, model: LoadedModel) -> None:
+        """None of its jobs is waiting."""
+        self._queues.pop(model, None)
+
     def needing_grants(self) -> list[WorkItem]:
         """The prepared jobs, each only once, when the device has no granted one to go on with."""
         if not self._unasked or any(item.prepared is not None for item in self._granted):

@@ -9,7 +9,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
+from typing import TypeVar
 
 from engines.core.errors import DeviceFault, InputError, ModelError
 from engines.images.decoding import is_out_of_memory
@@ -19,8 +21,6 @@ from service.lanes.messages import (
     Done,
     Drop,
     Grant,
-    Measure,
-    Measured,
     Rejected,
     Released,
     Skipped,
@@ -36,6 +36,8 @@ from service.processes.channel import Channel
 from service.processes.shared_memory import SharedReader
 
 log = logging.getLogger("abreast")
+
+Returned = TypeVar("Returned")
 
 # For this share of a run, the device's thread is free for other work before it must block in the driver.
 _FREE_SHARE = 0.7
@@ -65,15 +67,17 @@ class Worker:
         self._work = WorkQueue(decoders)
         self._running: deque[WorkItem] = deque()
         self._own_to_finish: WorkItem | None = None  # the device's thread's
-        self._measure_asked = False
+        self._errands: deque[Callable[[], None]] = deque()  # for the device's thread, once the device is empty
+        self._pass_on: Callable[[object], None] = lambda message: None
         self._stopping = False
         self._host_threads: list[threading.Thread] = []
         self._most_host_threads = _MOST_PRIORITIES_DECODING * decoders + 1
         # More than are decoding, so that large images never keep a finished frame or a higher priority waiting.
         self._spare_host_threads = 1 + decoders // 4
 
-    def run(self) -> None:
-        """Serves until told to stop. The calling thread must be the one that opened the engines."""
+    def run(self, pass_on: Callable[[object], None] | None = None) -> None:
+        """Serves until told to stop, on the thread that opened the engines. `pass_on` gets messages about no job."""
+        self._pass_on = pass_on or self._pass_on
         with self._lock:
             self._add_host_threads()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -81,6 +85,25 @@ class Worker:
             step()
         for thread in self._host_threads:
             thread.join()
+
+    def between_jobs(self, function: Callable[[], Returned]) -> Returned:
+        """Has the device's thread call it while the device is empty, ahead of the jobs that wait."""
+        ended: Future[Returned] = Future()
+
+        def errand() -> None:
+            try:
+                ended.set_result(function())
+            except Exception as error:
+                ended.set_exception(error)
+
+        with self._lock:
+            self._errands.append(errand)
+            self._idle_device.wake()
+        return ended.result()
+
+    def forget(self, model: LoadedModel) -> None:
+        with self._lock:
+            self._work.forget(model)
 
     def _add_host_threads(self) -> None:
         wanted = min(self._most_host_threads, len(self._work.decoding) + self._spare_host_threads)
@@ -103,13 +126,12 @@ class Worker:
                     self._work.grant(item)
                 elif isinstance(message, Drop) and (item := self._work.waiting.get(message.id)):
                     self._end_unrun(item, Skipped(message.id, still_read=item.in_hand))
-                elif isinstance(message, Measure):
-                    self._measure_asked = True
-                    self._idle_device.wake()
                 elif isinstance(message, Stop):
                     self._stopping = True
                     self._idle_device.wake()
                     self._idle_hosts.wake_all()
+                elif not isinstance(message, Grant | Drop):
+                    self._pass_on(message)
             self._wake_those_with_work()
 
     def _wake_those_with_work(self) -> None:
@@ -214,7 +236,7 @@ class Worker:
                     len(self._running) < current.model.engine.queue_depth
                     and (item is None or item.model.engine is current.model.engine)
                 )
-                if item is not None and has_room:
+                if item is not None and has_room and not self._errands:
                     self._work.remove(item)
                     self._running.append(item)
                     self._ask_if_starved()
@@ -225,18 +247,16 @@ class Worker:
                     return self._finish_own
                 if current is not None:
                     patience = current.started + _FREE_SHARE * current.model.run_s - self._clock()
-                    if not (has_room and patience > 0 and self._work.waiting and self._idle_device.wait(patience)):
+                    if self._errands or not (
+                        has_room and patience > 0 and self._work.waiting and self._idle_device.wait(patience)
+                    ):
                         return self._collect
-                elif self._measure_asked:
-                    return self._measure
+                elif self._errands:
+                    return self._errands.popleft()
                 elif self._stopping:
                     return None
                 else:
                     self._idle_device.wait()
-
-    def _measure(self) -> None:
-        self._measure_asked = False
-        self._channel.send(Measured({name: model.measure() for name, model in self._models.items()}))
 
     def _submit(self) -> None:
         item = self._running[-1]

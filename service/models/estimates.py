@@ -1,8 +1,10 @@
 """What the scheduler is told of each replica's cost: by a profile where one fits, else by the warm-up."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from engines.core.plan import Plan
 from engines.core.tensors import size_bytes
@@ -10,43 +12,75 @@ from engines.tasks.warm_up import StageTimes
 from service.admission.interface import CostEstimates, Replica, SoloCost
 from service.config.home import abreast_home
 from service.models.placement import Placement
-from service.models.profiles import FoundProfile, PeakSource, Profile, find_profile
+from service.models.profiles import FoundProfile, PeakSource, Profile, find_partial_profile, find_profile
 from service.telemetry.board import Board
 
 log = logging.getLogger("abreast")
+
+
+class ProfileChoice(NamedTuple):
+    found: FoundProfile
+    usable: Profile | None  # the one that was found, or else one that holds for the models that have not changed
+
+
+def choose_profile(placements: Sequence[Placement], board: Board) -> ProfileChoice:
+    found = find_profile(abreast_home(), placements, board)
+    if found.profile is not None or (usable := find_partial_profile(abreast_home(), placements, board)) is None:
+        return ProfileChoice(found, found.profile)
+    names = ", ".join(dict.fromkeys(each.name for each in placements if usable.has_measured(each)))
+    reason = f"{found.stale_reason} Until then, the measurements of {names} stay in use."
+    return ProfileChoice(FoundProfile(None, reason), usable)
 
 
 class CostSources:
     def __init__(self) -> None:
         self.found = FoundProfile(None, None)
         self.warm_up: dict[Replica, StageTimes] = {}
-        self._in_use = self.found  # what admission goes by; it may have gone stale since
+        self._in_use: Profile | None = None  # what admission goes by; it may have gone stale since
 
     @property
     def peak_source(self) -> PeakSource:
-        return self._in_use.peak_source
+        return self._in_use.peak.source if self._in_use else "assumed"
 
-    def find_profile(self, placements: Sequence[Placement], board: Board) -> None:
-        found = find_profile(abreast_home(), placements, board)
+    def adopt(self, choice: ProfileChoice, *, or_keep: bool) -> None:
+        """With `or_keep`, the profile in use stays where there is no other, and live timings correct it."""
+        found, usable = choice
         if found.stale_reason and found.stale_reason != self.found.stale_reason:
             log.warning("%s", found.stale_reason)
+        if found.profile is not None and found.profile != self.found.profile:
+            log.info("Admission goes by the profile of %s", f"{found.profile.created:%Y-%m-%d}")
         self.found = found
-
-    def use_found_profile(self) -> None:
-        profile = self.found.profile
-        if profile is not None and profile != self._in_use.profile:
-            log.info("Admission goes by the profile of %s", f"{profile.created:%Y-%m-%d}")
-        self._in_use = self.found
+        if usable is not None or not or_keep:
+            self._in_use = usable
 
     def estimates(self, placements: Sequence[Placement], board: Board) -> CostEstimates:
-        """A replica that has joined since the profile was found goes by its warm-up, and the others keep theirs."""
-        profile = self._in_use.profile
+        """A replica that the profile has not measured goes by its warm-up."""
+        profile = self._in_use
         if profile is None:
             return estimates_from_warm_up(placements, self.warm_up, board.assumed_peak_gbps())
         profiled = [placement for placement in placements if profile.has_measured(placement)]
-        measured = estimates_from_profile(profile, profiled, board).of({placement.replica for placement in profiled})
+        by_name = estimates_from_profile(profile, [replace(each, reload=0) for each in profiled], board)
+        measured = _by_key(by_name, profiled)
         timed = estimates_from_warm_up(placements, self.warm_up, measured.peak_gbps)
         return replace(measured, solo={**timed.solo, **measured.solo})
+
+
+def _by_key(estimates: CostEstimates, placements: Sequence[Placement]) -> CostEstimates:
+    """Of these placements alone. Two have the same measurements while one replaces the other with the same build."""
+    keyed: dict[Replica, list[Replica]] = {}
+    for each in placements:
+        keyed.setdefault(Replica(each.name, str(each.device)), []).append(each.replica)
+    estimates = estimates.of(keyed.keys())
+    return CostEstimates(
+        {replica: cost for named, cost in estimates.solo.items() for replica in keyed[named]},
+        estimates.peak_gbps,
+        {
+            (victim, frozenset(beside)): slowdown
+            for (named, others), slowdown in estimates.slowdowns.items()
+            for victim, *beside in itertools.product(keyed[named], *(keyed[other] for other in others))
+        },
+        tuple(replace(point, replica=replica) for point in estimates.points for replica in keyed[point.replica]),
+    )
 
 
 def host_bytes(plan: Plan, megapixels: float) -> float:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from engines.builds.store import is_whole
@@ -28,34 +28,58 @@ class Placement:
     artifact: Artifact
     config: ModelConfig
     notes: tuple[str, ...] = ()  # why the model is not on a device that it asked for
+    reload: int = 0  # the number of the reload at which it took another's place
+
+    @property
+    def key(self) -> str:
+        """Its name to the scheduler and the lanes, which also serve the model that it replaces until that is idle."""
+        return f"{self.name} (reload {self.reload})" if self.reload else self.name
 
     @property
     def replica(self) -> Replica:
-        return Replica(self.name, str(self.device))
+        return Replica(self.key, str(self.device))
 
 
-def place(config: Config) -> list[Placement]:
-    """Builds what the store lacks, in a child process, and says where a model left the device it asked for."""
+def place(config: Config, current: Sequence[Placement] = ()) -> list[Placement]:
+    """Builds what the store lacks, in a child process, and says where a model left the device it asked for.
+
+    A model keeps the CPU lane that it has among the `current` ones.
+    """
     for model in config.models.values():
         if model.labels is not None:
             read_labels(model.labels)  # a faulty file shows before the minutes of building
     named = {device for model in config.models.values() for device in (*(model.devices or ()), model.fallback)}
-    spare_cpu_lanes = (lane for index in itertools.count() if (lane := Device("cpu", index)) not in named)
+    kept = [each for each in current if each.device.kind == "cpu" and each.device not in named]
+    own_lanes = {each.device: each.name for each in kept if each.name in config.models}
+    taken = named | own_lanes.keys()
+    spare_cpu_lanes = (lane for index in itertools.count() if (lane := Device("cpu", index)) not in taken)
     placements = []
     with Builder() as builder:
         for name, model in config.models.items():
+            cpu_lanes = itertools.chain((lane for lane, owner in own_lanes.items() if owner == name), spare_cpu_lanes)
             try:
-                replicas = _place_model(name, model, builder, spare_cpu_lanes)
+                replicas = _place_model(name, model, builder, cpu_lanes)
             except AbreastError as error:
                 raise AbreastError(f"models.{name}: {error}") from None
-            if notes := replicas[0].notes:
-                devices = ", ".join(str(replica.device) for replica in replicas)
-                log.warning("%s runs on %s. %s", name, devices, " ".join(notes))
-            _log_reading(name, replicas[0].artifact.plan)
-            for warning in dict.fromkeys(text for replica in replicas for text in replica.artifact.plan.warnings):
-                log.warning("%s: %s", name, warning)
+            if not are_alike(replicas, [each for each in current if each.name == name]):
+                _log_placement(name, replicas)
             placements += replicas
     return placements
+
+
+def are_alike(some: Sequence[Placement], others: Sequence[Placement]) -> bool:
+    """Whether they are the same builds on the same devices, with the same settings."""
+    one, other = ([(each.device, each.artifact, dict(each.config)) for each in side] for side in (some, others))
+    return one == other
+
+
+def _log_placement(name: str, replicas: Sequence[Placement]) -> None:
+    if notes := replicas[0].notes:
+        devices = ", ".join(str(replica.device) for replica in replicas)
+        log.warning("%s runs on %s. %s", name, devices, " ".join(notes))
+    _log_reading(name, replicas[0].artifact.plan)
+    for warning in dict.fromkeys(text for replica in replicas for text in replica.artifact.plan.warnings):
+        log.warning("%s: %s", name, warning)
 
 
 def _log_reading(name: str, plan: Plan) -> None:
@@ -79,7 +103,7 @@ def repair(placements: Iterable[Placement]) -> None:
         if not is_whole(folder, kind):
             log.warning("%s: its build in %s is damaged or gone, so it is built again.", each.name, folder)
             if build(each.config.build_config(), kind).folder != folder:
-                raise AbreastError(f"The files of {each.name} have changed since the start. Restart the server.")
+                raise AbreastError(f"The files of {each.name} have changed since it was loaded. Restart the server.")
 
 
 def _lanes_of(device: Device, builder: Builder) -> list[Device]:

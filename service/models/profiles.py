@@ -219,10 +219,6 @@ class FoundProfile(NamedTuple):
     def state(self) -> ProfileState:
         return "current" if self.profile else "stale" if self.stale_reason else "none"
 
-    @property
-    def peak_source(self) -> PeakSource:
-        return self.profile.peak.source if self.profile else "assumed"
-
 
 def profile_path(home: Path, profile: Profile) -> Path:
     """A file for each set of models and settings, so that going back to a power mode finds its profile again."""
@@ -233,9 +229,25 @@ def profile_path(home: Path, profile: Profile) -> Path:
 def find_profile(home: Path, placements: Iterable[Placed], board: Board) -> FoundProfile:
     """The newest profile of exactly these models on this board with these settings."""
     served = {_label(placed): placed for placed in placements}
-    names = {placed.name for placed in served.values()}
-    related: list[tuple[list[str], Profile]] = []
-    unreadable = None
+    related, unreadable = _related_profiles(home, served.values())
+    if not related:
+        return FoundProfile(None, unreadable)
+    ranked = [(_model_changes(each, served) + board.changes_since(each.board), each) for each in related]
+    changes, nearest = min(ranked, key=lambda pair: (len(pair[0]), -pair[1].created.timestamp()))
+    return FoundProfile(None, _stale_reason(nearest.created, changes)) if changes else FoundProfile(nearest, None)
+
+
+def find_partial_profile(home: Path, placements: Sequence[Placed], board: Board) -> Profile | None:
+    """Of this board with these settings, the profile that has measured the most of these replicas, if any has."""
+    fitting = [each for each in _related_profiles(home, placements)[0] if not board.changes_since(each.board)]
+    useful = [each for each in fitting if any(map(each.has_measured, placements))]
+    return max(useful, key=lambda each: (sum(map(each.has_measured, placements)), each.created), default=None)
+
+
+def _related_profiles(home: Path, placements: Iterable[Placed]) -> tuple[list[Profile], str | None]:
+    """Those that name one of the models, and why a file could not be read."""
+    names = {placed.name for placed in placements}
+    related, unreadable = [], None
     for path in sorted((home / "profiles").glob("*.json")):
         try:
             profile = load_profile(path)
@@ -243,11 +255,8 @@ def find_profile(home: Path, placements: Iterable[Placed], board: Board) -> Foun
             unreadable = str(error)
             continue
         if names & {entry.model for entry in profile.replicas}:
-            related.append((_model_changes(profile, served) + board.changes_since(profile.board), profile))
-    if not related:
-        return FoundProfile(None, unreadable)
-    changes, nearest = min(related, key=lambda pair: (len(pair[0]), -pair[1].created.timestamp()))
-    return FoundProfile(None, _stale_reason(nearest.created, changes)) if changes else FoundProfile(nearest, None)
+            related.append(profile)
+    return related, unreadable
 
 
 def _label(placed: Placed) -> str:

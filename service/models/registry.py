@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +23,10 @@ class ServedModel:
     placements: tuple[Placement, ...]
     labels: tuple[str, ...]
     deadline_s: float
+
+    @cached_property
+    def key(self) -> str:
+        return self.placements[0].key
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -52,12 +56,12 @@ class ServedModel:
     def scheduled(self) -> ScheduledModel:
         config = self.config
         return ScheduledModel(
-            self.name, self.devices, self.deadline_s, config.priority, config.max_slowdown, config.min_rate
+            self.key, self.devices, self.deadline_s, config.priority, config.max_slowdown, config.min_rate
         )
 
 
 class ModelRegistry(Mapping[str, ServedModel]):
-    """By name, in the order in which they joined. It knows which are in use, so that one can leave without loss."""
+    """By name, in the configuration's order. It knows which are in use, so that one can leave without loss."""
 
     def __init__(self) -> None:
         self._models: dict[str, ServedModel] = {}
@@ -78,19 +82,18 @@ class ModelRegistry(Mapping[str, ServedModel]):
         """Also those of models that are still finishing their requests."""
         return [placement for model in (*self._models.values(), *self._leaving) for placement in model.placements]
 
-    def add(self, model: ServedModel) -> None:
-        if any(placement.name == model.name for placement in self.placements):
-            raise ValueError(f"{model.name} is served already")
-        self._models[model.name] = model
+    def replace(self, models: Iterable[ServedModel]) -> list[ServedModel]:
+        """New requests go to these. Returns the others, each of which is then to be passed to `drain`."""
+        before, self._models = self._models, {model.name: model for model in models}
+        leaving = [model for name, model in before.items() if self._models.get(name) is not model]
+        self._leaving |= {model: asyncio.Event() for model in leaving}
+        return leaving
 
-    async def remove(self, name: str) -> None:
-        """The model takes no more requests. Returns once those that it has have ended."""
-        model = self._models.pop(name)
+    async def drain(self, model: ServedModel) -> None:
+        """Returns once the requests that it has have ended."""
         if self._requests[model]:
-            self._leaving[model] = asyncio.Event()
             await self._leaving[model].wait()
-            del self._leaving[model]
-        del self._requests[model]
+        del self._leaving[model], self._requests[model]
 
     def acquire(self, model: ServedModel) -> None:
         self._requests[model] += 1
@@ -102,7 +105,7 @@ class ModelRegistry(Mapping[str, ServedModel]):
 
 
 def warn_if_unmeetable(model: ServedModel, estimates: CostEstimates) -> None:
-    costs = (estimates.solo[Replica(model.name, device)] for device in model.devices)
+    costs = (estimates.solo[Replica(model.key, device)] for device in model.devices)
     least_s = min(cost.prepare_s + cost.run_s + cost.finish_s for cost in costs)
     if least_s > model.deadline_s:
         log.warning(

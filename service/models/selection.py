@@ -1,11 +1,40 @@
 """Which models a command works on: those that the user names, else the default ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from engines.core.errors import AbreastError
 from service.config.loading import add_models, read_config
 from service.config.schema import Config
+from service.models.origin import Origin, origin_of
+
+
+class ConfigSource:
+    """A server's configuration file and flags, which can be read again."""
+
+    def __init__(
+        self, path: Path | None, written: Config, model_flags: Sequence[str] | None, server_flags: Mapping[str, object]
+    ) -> None:
+        """`written` is what the file holds now."""
+        self._path = path
+        self._model_flags = model_flags
+        self._server_flags = server_flags
+        self._named_models = bool(written.models)
+        self.first, self.first_origin = self._completed(written)
+
+    def read_again(self) -> tuple[Config, Origin]:
+        written = read_config(self._path)
+        # A file that is being written is empty for a moment, and must not bring in the default models.
+        if self._named_models and not written.models and not self._model_flags:
+            raise AbreastError(f"{self._path} names no model. Add one, or restart the server for the default models.")
+        self._named_models |= bool(written.models)
+        return self._completed(written)
+
+    def _completed(self, written: Config) -> tuple[Config, Origin]:
+        loaded = with_models(written, self._model_flags)
+        origin = origin_of(self._path, self._model_flags, written, loaded)
+        return loaded.model_copy(update={"server": loaded.server.model_copy(update=self._server_flags)}), origin
 
 
 def load_config(path: Path | None, model_flags: Sequence[str] | None = None) -> Config:

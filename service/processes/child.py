@@ -81,7 +81,7 @@ class ChildProcess:
 
 def enter() -> None:
     # A terminal and systemd signal the whole group. The parent finishes its work first, and then ends us.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     connection = socket.socket(fileno=int(sys.argv[2]))
     connection.set_inheritable(False)

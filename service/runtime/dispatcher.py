@@ -36,8 +36,6 @@ class Dispatcher:
         self._outbox: dict[str, list[object]] = {}  # by lane, until the next decision: a job goes with its grant
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
-        for lane in lanes.values():
-            lane.listener = self
 
     def submit(self, record: RequestRecord) -> "asyncio.Future[None]":
         """The future is done once the record has its result or its error. Call `close` after the reply."""
@@ -131,7 +129,7 @@ class Dispatcher:
         assert record.memory is not None
         job = record.id = next(self._ids)
         record.granted = record.prepared = record.queued = False
-        model, deadline, priority = record.model, record.deadline, record.priority
+        model, deadline, priority = record.model_key, record.deadline, record.priority
         verdict = self._scheduler.offer(
             JobSpec(job, model, record.arrived, deadline, priority, record.megapixels, record.image_format)
         )

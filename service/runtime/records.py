@@ -28,6 +28,7 @@ class RequestRecord:
     arrived: float
     deadline: float
     priority: int
+    model_key: str = ""  # what the scheduler and the lanes call the model
     handle: Handle = ()
     memory: MemoryClaim | None = None
     options: bytes = b""

@@ -105,7 +105,7 @@ class InferenceRequest:
         if self._abandoned:
             raise client_left()
         check_payload(payload, model.plan)
-        record = RequestRecord(model.name, self._arrived, self._arrived + self._deadline_s, memory.priority)
+        record = RequestRecord(model.name, self._arrived, self._arrived + self._deadline_s, memory.priority, model.key)
         if not isinstance(payload, Tensors):
             self._expect_image(payload, model, record)
         record.handle, record.memory = handle_of(payload, memory.share), memory

@@ -1,38 +1,37 @@
 """Everything that a server runs apart from HTTP: the lanes, the scheduler and the telemetry."""
 
 import asyncio
+import itertools
 import logging
-import os
-import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
+from engines.core.errors import AbreastError
 from engines.images import kernels
-from service.admission.interface import Replica, SchedulerSettings, deadline_of
+from service.admission.interface import Replica, SchedulerSettings, Snapshot, deadline_of
 from service.admission.scheduler import Scheduler
 from service.config.labels import labels_for
 from service.config.schema import Config
 from service.config.validation import suggest
-from service.lanes.lane import Lane
-from service.lanes.messages import LaneModel, LaneSpec
 from service.lanes.progress import ProgressReader
-from service.models.estimates import CostSources
+from service.models.estimates import CostSources, ProfileChoice, choose_profile
 from service.models.origin import Origin
-from service.models.placement import Placement, place, repair
+from service.models.placement import Placement, are_alike, place
 from service.models.registry import (
     ModelRegistry,
     ServedModel,
     warn_if_unmeetable,
 )
+from service.runtime.background import BackgroundTasks, on_daemon_thread
 from service.runtime.budget import MemoryBudget
 from service.runtime.counts import RequestCounts
 from service.runtime.dispatcher import Dispatcher
 from service.runtime.errors import RequestError
 from service.runtime.intake import Intake, RefusalPacer
+from service.runtime.lane_set import LaneSet
 from service.runtime.records import RequestRecord
 from service.telemetry.board import read_board, read_heat
 from service.telemetry.heat import Heat
@@ -40,9 +39,9 @@ from service.telemetry.memory_load import BandwidthReading, MemoryLoad
 
 log = logging.getLogger("abreast")
 
-Returned = TypeVar("Returned")
+Labels = Mapping[str, tuple[str, ...]]  # by model
 
-_MOST_DECODERS = 8  # a lane's threads share one GIL, which more would only wait for
+_USUAL_DRAIN_S = 1.0
 _BANDWIDTH_INTERVAL_S = 0.5
 _HEAT_INTERVAL_S = 1.0
 _BOARD_INTERVAL_S = 10.0
@@ -59,9 +58,11 @@ class Runtime:
         self.origin = origin
         self.board = read_board()
         self.started = False
+        self.has_started = asyncio.Event()
         self.started_at = time.monotonic()
         self.models = ModelRegistry()
-        self.lanes: dict[str, Lane] = {}
+        self.reloads = {"done": 0, "failed": 0}
+        self.reload_error: str | None = None  # of the last one
         self.costs = CostSources()
         self.budget = MemoryBudget(config.limits.max_held_mb)
         self.intake = Intake()
@@ -72,23 +73,22 @@ class Runtime:
         self.heat = Heat()
         # They hear of each request to a known model, as it ends.
         self.listeners: list[Callable[[RequestRecord], None]] = [self.request_counts.count]
-        self._background: list[asyncio.Task[None]] = []
+        self._tasks = BackgroundTasks()
+        self._retiring: set[asyncio.Task[None]] = set()
         self._closing = ExitStack()
         self._closing.callback(self.budget.pool.close)
         self._progress = ProgressReader()
         self._closing.callback(self._progress.close)
+        self._lane_set = LaneSet(config.server, self.budget.pool.fd, self._progress.writing_fd, self._tasks)
+        self.lanes = self._lane_set.by_device
 
     async def start(self) -> None:
         if reason := kernels.absence():
             log.warning("%s", reason)
-        placements = await _in_background(partial(place, self.config))
-        labels = {each.name: labels_for(each.name, each.artifact.plan, each.config.labels) for each in placements}
-        await self._start_lanes(placements, labels)
-        for device, lane in self.lanes.items():  # one at a time, so that each is timed alone
-            self.costs.warm_up |= {Replica(name, device): stages for name, stages in (await lane.measure()).items()}
+        placements, labels = await on_daemon_thread(partial(_place_and_label, self.config, ()))
+        self.costs.warm_up |= await self._lane_set.load(placements, labels)
+        self.decoders = self._lane_set.decoders
         await self._read_board()  # the counters may have arrived during a build of minutes
-        self.costs.find_profile(placements, self.board)
-        self.costs.use_found_profile()
         admission = self.config.admission
         settings = SchedulerSettings(
             admission.policy, admission.max_queue, admission.budget_gbps, self.decoders, grant_ahead=True
@@ -98,41 +98,58 @@ class Runtime:
             self.scheduler, self.lanes, self._progress, drops_late_work=admission.policy != "fifo"
         )
         self._closing.callback(self.dispatcher.stop)
-        for name in self.config.models:
-            self.add_model([each for each in placements if each.name == name], labels[name])
-        chores = [self._follow_bandwidth(), self._follow_heat(), self._follow_board()]
-        chores += [lane.supervise() for lane in self.lanes.values()]
-        self._background = [asyncio.create_task(chore) for chore in chores]
+        self._switch(self.config, placements, labels, choose_profile(placements, self.board))
+        for chore in (self._follow_bandwidth(), self._follow_heat(), self._follow_board()):
+            self._tasks.start(chore)
         self.started, self.started_at = True, time.monotonic()
+        self.has_started.set()
 
-    def add_model(self, replicas: Sequence[Placement], labels: tuple[str, ...]) -> None:
-        """Starts to serve a model that its lanes have loaded and timed."""
-        name, config = replicas[0].name, replicas[0].config
-        estimates = self.costs.estimates([*self.models.placements, *replicas], self.board)
-        run_s = max(estimates.solo[each.replica].run_s for each in replicas)
-        model = ServedModel(name, tuple(replicas), labels, deadline_of(config.deadline_ms, run_s))
-        warn_if_unmeetable(model, estimates)
-        self.models.add(model)
-        self.request_counts.include(name)
-        self.scheduler.add_model(model.scheduled(), estimates)
-        for device in model.devices:
-            if self.lanes[device].state != "ready":
-                self.scheduler.lane_down(device)
+    async def serve_models(self, config: Config) -> None:
+        """Changes over to this configuration's models at one moment, or raises and changes nothing.
 
-    async def remove_model(self, name: str) -> None:
-        """Returns once the requests that it had are answered. The other models are not disturbed."""
-        await self.models.remove(name)
-        self.scheduler.remove_model(name)
+        One call at a time. A model that has not changed is not touched, and one that leaves finishes its requests.
+        """
+        current = [each for model in self.models.values() for each in model.placements]
+        placed, labels = await on_daemon_thread(partial(_place_and_label, config, current))
+        profile = await asyncio.to_thread(choose_profile, placed, self.board)
+        joining: list[Placement] = []
+        for name in config.models:
+            replicas, old = [each for each in placed if each.name == name], self.models.get(name)
+            if old is None or old.labels != labels[name] or not are_alike(old.placements, replicas):
+                joining += self._with_free_key(replicas, config)
+        retiring = set(self._retiring)
+        try:
+            self.costs.warm_up |= await self._lane_set.load(joining, labels)
+        except AbreastError:
+            if not retiring:
+                raise
+            await asyncio.wait(retiring)  # they may hold the handles or the memory that were short
+            self.costs.warm_up |= await self._lane_set.load(joining, labels)
+        self._switch(config, joining, labels, profile)
+        if self._retiring:  # so that the caller finds them gone, unless a slow client keeps one
+            await asyncio.wait(self._retiring, timeout=_USUAL_DRAIN_S)
+
+    def snapshot(self) -> Snapshot:
+        """The scheduler's, by the models' names, and without those that are leaving."""
+        snapshot, names = self.scheduler.snapshot(), {model.key: name for name, model in self.models.items()}
+        replicas = []
+        for each in snapshot.replicas:
+            if each.model in names:
+                mixes = tuple(
+                    replace(mix, beside=tuple(Replica(names[other.model], other.device) for other in mix.beside))
+                    for mix in each.mixes
+                    if all(other.model in names for other in mix.beside)
+                )
+                replicas.append(replace(each, model=names[each.model], mixes=mixes))
+        lanes = tuple(lane for lane in snapshot.lanes if lane.device in self.lanes)
+        return replace(snapshot, replicas=tuple(replicas), lanes=lanes)
 
     async def watch(self) -> None:
-        """Never returns. Raises what a background task raised, since the server must not go on without one."""
-        await asyncio.gather(*map(asyncio.shield, self._background))
+        await self._tasks.watch()
 
     async def stop(self) -> None:
-        for task in self._background:
-            task.cancel()
-        await asyncio.gather(*self._background, return_exceptions=True)
-        await asyncio.gather(*(lane.stop() for lane in self.lanes.values()))
+        await self._tasks.stop()
+        await self._lane_set.stop()
         self._closing.close()
 
     def require_started(self) -> None:
@@ -161,31 +178,42 @@ class Runtime:
     def is_ready(self, model: ServedModel) -> bool:
         return any(self.lanes[device].state == "ready" for device in model.devices)
 
-    async def _start_lanes(self, placements: list[Placement], labels: dict[str, tuple[str, ...]]) -> None:
-        devices = list(dict.fromkeys(placement.device for placement in placements))
-        cores = len(os.sched_getaffinity(0))
-        self.decoders = max(1, min(_MOST_DECODERS, -(-cores // len(devices))))
-        cpu_threads = max(1, cores // max(1, sum(device.kind == "cpu" for device in devices)))
-        server = self.config.server
-        for device in devices:
-            own = [each for each in placements if each.device == device]
-            models = tuple(
-                LaneModel(each.name, each.artifact, labels[each.name], each.config.reduced_decode) for each in own
-            )
-            spec = LaneSpec(
-                device,
-                models,
-                self.decoders,
-                cpu_threads,
-                server.device_timeout_s,
-                server.log_format,
-                self.budget.pool.fd,
-                self._progress.writing_fd,
-            )
-            self.lanes[str(device)] = Lane(spec, partial(_in_background, partial(repair, own)))
-        for outcome in await asyncio.gather(*(lane.start() for lane in self.lanes.values()), return_exceptions=True):
-            if outcome is not None:
-                raise outcome
+    def _with_free_key(self, replicas: Sequence[Placement], config: Config) -> list[Placement]:
+        first = replicas[0]
+        taken = {each.model for each in self.costs.warm_up} | (config.models.keys() - {first.name})
+        numbers = itertools.chain([0], itertools.count(1 + sum(self.reloads.values())))
+        number = next(number for number in numbers if replace(first, reload=number).key not in taken)
+        return [replace(each, reload=number) for each in replicas]
+
+    def _switch(self, config: Config, joining: Sequence[Placement], labels: Labels, profile: ProfileChoice) -> None:
+        """To the configuration's models, of which those that join are loaded and timed."""
+        self.costs.adopt(profile, or_keep=True)
+        estimates = self.costs.estimates([*self.models.placements, *joining], self.board)
+        self.scheduler.revise(estimates)
+        models = dict(self.models)
+        for name in dict.fromkeys(each.name for each in joining):
+            replicas = tuple(each for each in joining if each.name == name)
+            run_s = max(estimates.solo[each.replica].run_s for each in replicas)
+            deadline_s = deadline_of(config.models[name].deadline_ms, run_s)
+            model = models[name] = ServedModel(name, replicas, labels[name], deadline_s)
+            warn_if_unmeetable(model, estimates)
+            self.request_counts.include(name)
+            self.scheduler.add_model(model.scheduled(), estimates)
+        for lane in self.lanes.values():
+            if lane.listener is None:  # a new one
+                lane.listener = self.dispatcher
+                (self.scheduler.lane_up if lane.state == "ready" else self.scheduler.lane_down)(lane.device)
+        self.config = config
+        for model in self.models.replace(models[name] for name in config.models):
+            self._retiring.add(task := self._tasks.start(self._retire(model)))
+            task.add_done_callback(self._retiring.discard)
+
+    async def _retire(self, model: ServedModel) -> None:
+        await self.models.drain(model)
+        self.scheduler.remove_model(model.key)
+        await self._lane_set.unload([model.key])
+        for each in model.placements:  # last, since its key counts as taken until then
+            del self.costs.warm_up[each.replica]
 
     async def _read_board(self) -> None:
         self.board = (await asyncio.to_thread(read_board)).filled_from(self.board)
@@ -211,11 +239,11 @@ class Runtime:
             before = self.board
             await self._read_board()
             if before.settings() != self.board.settings():
-                await asyncio.to_thread(self.costs.find_profile, self.models.placements, self.board)
-                # A profile that a change has made stale stays, and live timings correct it. One that turns out
-                # never to have fitted this board goes, as it would have at the start.
-                if self.costs.found.profile is not None or not self.board.changes_since(before):
-                    self.costs.use_found_profile()
+                placements = [each for model in self.models.values() for each in model.placements]
+                profile = await asyncio.to_thread(choose_profile, placements, self.board)
+                # A profile that a change has made stale stays. One that turns out never to have fitted this board
+                # goes, as it would have at the start.
+                self.costs.adopt(profile, or_keep=bool(self.board.changes_since(before)))
             self._revise_estimates()
 
     def _revise_estimates(self) -> None:
@@ -232,16 +260,6 @@ class Runtime:
             )
 
 
-def _in_background(function: Callable[[], Returned]) -> "asyncio.Future[Returned]":
-    """On a daemon thread, so that a signal need not wait out a build of minutes."""
-    ended: Future[Returned] = Future()
-    ended.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            ended.set_result(function())
-        except Exception as error:
-            ended.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return asyncio.wrap_future(ended)
+def _place_and_label(config: Config, current: Sequence[Placement]) -> tuple[list[Placement], Labels]:
+    placements = place(config, current)
+    return placements, {each.name: labels_for(each.name, each.artifact.plan, each.config.labels) for each in placements}

@@ -39,6 +39,7 @@ CASES = {
     },
     "AbreastThrottled": {'abreast_throttled{part="gpu",': ("1x70", "0x68 1 1")},
     "AbreastOnFallback": {'abreast_model_fallback{model="yolo",': ("1x70", "0x70")},
+    "AbreastReloadFailed": {"abreast_reload_failed{": ("1x70", "0x68 1 1")},
     "AbreastProfileStale": {
         'abreast_profile_state{state="stale",': ("1x70", "0x70"),
         'abreast_profile_state{state="current",': ("0x70", "1x70"),

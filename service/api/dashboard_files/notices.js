@@ -19,7 +19,7 @@ function laneNotice(lane) {
   return html("p", `caution fault ${isDown ? "bad" : ""}`, html("span", "", words), button);
 }
 
-function cautions({ models, contention: { lanes, profile } }) {
+function cautions({ models, contention: { lanes, profile, reload_error } }) {
   const standIns = lanes.filter((lane) => lane.stand_in).map((lane) => lane.device);
   return [
     standIns.length && `Stand-ins: ${standIns.join(", ")}. Their timings say nothing about a real DLA or GPU.`,
@@ -27,6 +27,7 @@ function cautions({ models, contention: { lanes, profile } }) {
       .filter((model) => model.notes.length)
       .map((model) => `${model.name} runs on ${model.devices.join(", ")}. ${model.notes.join(" ")}`),
     profile.reason,
+    reload_error,
   ].filter(Boolean);
 }
 

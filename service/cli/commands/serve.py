@@ -1,5 +1,6 @@
 """abreast serve"""
 
+import signal
 from typing import Annotated
 
 import typer
@@ -17,17 +18,17 @@ def command(
 ) -> None:
     """Serve the models over HTTP. SIGTERM or Ctrl-C finishes admitted work and stops.
 
+    SIGHUP reads the configuration and the models again, as `abreast reload` does.
+
     Example: abreast serve --model yolo=yolov5s.onnx@dla --model resnet=resnet18.onnx@gpu
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     from service.api.server import serve
     from service.common.logs import configure_logging
     from service.config.loading import read_config
-    from service.models.origin import origin_of
-    from service.models.selection import with_models
+    from service.models.selection import ConfigSource
 
     settings = read_config(config)
     configure_logging(settings.server.log_format)
-    loaded = with_models(settings, model)
     chosen = {key: value for key, value in (("host", host), ("port", port)) if value is not None}
-    origin = origin_of(config, model, settings, loaded)
-    serve(loaded.model_copy(update={"server": loaded.server.model_copy(update=chosen)}), origin)
+    serve(ConfigSource(config, settings, model, chosen))

@@ -75,13 +75,13 @@ def run_load(
     return LoadRun(loads, requests, seconds, (time.process_time() - cpu_began) / elapsed)
 
 
-def fetch(target: Target, path: str, timeout_s: float = 10.0) -> tuple[int, bytes]:
-    """The status and the body of a GET, or NO_REPLY and what happened."""
+def fetch(target: Target, path: str, timeout_s: float = 10.0, method: str = "GET") -> tuple[int, bytes]:
+    """The status and the body of the reply, or NO_REPLY and what happened."""
 
     async def ask() -> tuple[int, bytes]:
         answer: asyncio.Future[tuple[int, bytes]] = asyncio.get_running_loop().create_future()
-        connection = await _connect(target, {}, timeout_s)
-        connection.send(target.head("GET", path), b"", lambda *reply: answer.set_result(reply))
+        connection = await _connect(target, {}, min(timeout_s, 10.0))
+        connection.send(target.head(method, path), b"", lambda *reply: answer.set_result(reply))
         await asyncio.wait([answer], timeout=timeout_s)
         connection.abort(f"no reply in {timeout_s:g} s")
         return answer.result()

@@ -12,15 +12,20 @@ from service.models.defaults.embedded import SHAPES_MODEL
 from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 from service.runtime.runtime import Runtime
+from tests import graphs
 from tests.scenes import PICTURE, shapes_table
-from tests.servers import run_abreast
+from tests.servers import eventually, is_running, run_abreast
 
 TABLE = {"path": SHAPES_MODEL, "devices": ["cpu:0"], "deadline_ms": 60_000}
 
 
+def config_of(**changes):
+    return Config.model_validate({"models": {name: TABLE | keys for name, keys in changes.items()}})
+
+
 @asynccontextmanager
 async def running(*names):
-    runtime = Runtime(Config.model_validate({"models": dict.fromkeys(names, TABLE)}))
+    runtime = Runtime(config_of(**{name: {} for name in names}))
     try:
         await runtime.start()
         yield runtime
@@ -50,22 +55,23 @@ def test_a_request_is_answered_counted_and_gives_its_memory_back():
     asyncio.run(scenario())
 
 
-def test_a_model_leaves_once_its_requests_are_answered_and_can_join_again():
+def test_models_that_leave_or_are_replaced_finish_their_requests(monkeypatch):
+    monkeypatch.setattr("service.runtime.runtime._USUAL_DRAIN_S", 0)
+
     async def scenario():
         async with running("a", "b") as runtime:
-            model, go_on = runtime.models["a"], asyncio.Event()
-            slow = asyncio.create_task(boxes_found(runtime, "a", chosen=go_on.wait))
-            leaving = asyncio.create_task(runtime.remove_model("a"))
-            found = await boxes_found(runtime, "b")
+            found, go_on = await boxes_found(runtime, "a"), asyncio.Event()
+            slow = [asyncio.create_task(boxes_found(runtime, name, chosen=go_on.wait)) for name in "ab"]
+            await runtime.serve_models(config_of(b={"devices": ["cpu:1"]}))
             with pytest.raises(RequestError, match="No model is named 'a'"):
                 await boxes_found(runtime, "a")
-            assert not leaving.done()
+            assert await boxes_found(runtime, "b") == found
+            assert [(each.model, each.device) for each in runtime.snapshot().replicas] == [("b", "cpu:1")]
+            old_pid = runtime.lanes["cpu:0"].pid
             go_on.set()
-            assert await slow == found
-            await leaving
-            assert [each.model for each in runtime.scheduler.snapshot().replicas] == ["b"]
-            runtime.add_model(model.placements, model.labels)
-            assert await boxes_found(runtime, "a") == found
+            assert await asyncio.gather(*slow) == [found, found]
+            await asyncio.to_thread(eventually, lambda: not is_running(old_pid))
+            assert list(runtime.lanes) == ["cpu:1"] and len(runtime.scheduler.snapshot().replicas) == 1
 
     asyncio.run(scenario())
 
@@ -74,14 +80,17 @@ def test_the_profile_stays_in_use_for_the_models_that_stay(tmp_path, monkeypatch
     monkeypatch.setenv("ABREAST_HOME", str(tmp_path))
     (tmp_path / "abreast.toml").write_text(shapes_table("a", "cpu:0") + shapes_table("b", "cpu:0"))
     run_abreast("profile", tmp_path / "abreast.toml", "--seconds", 1).check_returncode()
+    graphs.classifier(tmp_path / "new.onnx")
 
     async def scenario():
         async with running("a", "b") as runtime:
-            profiled, (old,) = runtime.costs.found.profile.estimates().solo, runtime.models["a"].placements
-            await runtime.remove_model("a")
-            retrained = old.artifact.model_copy(update={"folder": tmp_path, "first_release_key": None})
-            runtime.add_model([type(old)("a", old.device, retrained, old.config)], ())
-            solo, a, b = runtime.scheduler.estimates.solo, Replica("a", "cpu:0"), Replica("b", "cpu:0")
-            assert (solo[a].run_s, solo[b]) == (runtime.costs.warm_up[a].run_s, profiled[b])
+            profiled = runtime.costs.found.profile.estimates()
+            await runtime.serve_models(config_of(a={"path": tmp_path / "new.onnx"}, b={"priority": 1}))
+            estimates = runtime.scheduler.estimates
+            a, b = (runtime.models[name].placements[0].replica for name in "ab")
+            assert estimates.solo[a].run_s == runtime.costs.warm_up[a].run_s
+            assert estimates.solo[b] == profiled.solo[Replica("b", "cpu:0")]
+            assert "a@cpu:0 has changed" in runtime.costs.found.stale_reason
+            assert "the measurements of b stay in use" in runtime.costs.found.stale_reason
 
     asyncio.run(scenario())
