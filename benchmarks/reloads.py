@@ -26,7 +26,7 @@ MOST_GROWTH_MB = 8
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--reloads", type=int, default=50, choices=range(10, 201), metavar="10..200")
+    parser.add_argument("--reloads", type=int, default=50, choices=range(10, 101), metavar="10..100")
     count = parser.parse_args().reloads
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -55,6 +55,7 @@ def main() -> int:
     print(f"{machine()}; stand-in DLA cores and GPU; {len(CLIENTS)} clients")
     print(f"{len(seconds)} reloads took {statistics.median(seconds):.1f} s at the median, with their builds.")
     print(f"{count - len(seconds)} had a broken file. Requests by status: {dict(tally.statuses)}")
+    print(f"{len(versions)} versions answered.")
     for model, latencies in tally.latencies_ms.items():
         p50, p99, most = (nearest_rank(sorted(latencies), percent) for percent in (50, 99, 100))
         print(f"{model}: p50 {p50:.0f} ms, p99 {p99:.0f} ms, the slowest {most:.0f} ms")

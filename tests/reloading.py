@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from contextlib import contextmanager
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -14,12 +15,14 @@ MOST_REQUESTS = 1_000_000
 
 
 def retrained(number):
-    """The embedded detector with other weights, so that each number gives other scores."""
+    """The embedded detector with other biases in its head, so that each number gives other scores, even in FP16."""
     model = onnx.load(SHAPES_MODEL)
-    first = next(node for node in model.graph.node if node.op_type == "Conv")
-    weight = next(each for each in model.graph.initializer if each.name == first.input[1])
-    values = numpy_helper.to_array(weight)
-    weight.CopyFrom(numpy_helper.from_array((values * (1 - 0.004 * number)).astype(values.dtype), weight.name))
+    weights = {each.name: each for each in model.graph.initializer}
+    reshaped = {node.input[0] for node in model.graph.node if node.op_type == "Reshape"}
+    for node in model.graph.node:
+        if node.op_type == "Conv" and node.output[0] in reshaped:
+            bias = weights[node.input[2]]
+            bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + np.float32(0.02 * number), bias.name))
     return model.SerializeToString()
 
 
