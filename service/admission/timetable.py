@@ -10,6 +10,7 @@ from service.admission.state import SchedulerState
 _MOST_HOLDS = 6  # that one change may add
 _DEEP = 24  # jobs: from here on it pays to look for room before playing the lanes together
 _INSTANT_S = 1e-6
+_JITTER_STRETCH = 1.3
 
 
 class Timetable:
@@ -145,7 +146,9 @@ class Timetable:
             if harm == 1:  # once the late job has started, they take turns by themselves
                 until = max(late.ready + late.cost.typical_s, late.end - gained_s) - late.cost.typical_s / 2
             else:
-                until = late.end - min(gained_s, lacks_s) - max(0.0, gained_s - lacks_s) / harm
+                # It would end just in time, and slowed, which stretches its jitter too.
+                aim_s = lacks_s + _JITTER_STRETCH * harm * max(0.0, late.deadline - late.cost.finish.mean - late.due)
+                until = late.end - min(gained_s, aim_s) - max(0.0, gained_s - aim_s) / harm
             if until > job.start + _INSTANT_S:
                 yield job, until, gained_s, slack_s - (until - job.start)
 
