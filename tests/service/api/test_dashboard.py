@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -283,6 +284,16 @@ def test_heat_and_power_reach_the_metrics_and_the_page(page, server, counters):
     assert "gpu throttled" in card and "<b>IN 14.5 W" in card
     counters.unlink()
     eventually(lambda: wait_for_words(page, "#status", "live") or not page.inner_text("#faults"))
+
+
+def test_a_failed_reload_leaves_a_notice_until_one_succeeds(page, server):
+    config = Path(server.http.get("/v1/contention").json()["origin"]["config"])
+    config.write_text(f'{CONFIG}"<b>" = 1')
+    assert server.http.post("/v1/reload").status_code == 409
+    wait_for_words(page, "#cautions", "<b> is not a known key")
+    config.write_text(CONFIG)
+    assert server.http.post("/v1/reload").json()["unchanged"] == ["shapes"]
+    page.locator("#cautions", has_text="reload").wait_for(state="detached")
 
 
 def test_a_lanes_death_leaves_a_notice_with_its_time_until_it_is_dismissed(page, server):

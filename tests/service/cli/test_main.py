@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import signal
 import sys
@@ -82,6 +83,14 @@ def test_a_profile_needs_no_writable_home_for_a_copy(tmp_path, monkeypatch):
     written = load_profile(tmp_path / "p.json")
     assert written.model_copy(update={"origin": None}) == measured
     assert written.origin.arguments == PROFILE[1:]
+
+
+def test_pruning_keeps_the_plan_and_the_build_of_the_models_that_are_given(tmp_path, monkeypatch):
+    monkeypatch.setenv("ABREAST_HOME", str(tmp_path))
+    (unused := tmp_path / "store" / "cpu" / ("0" * 24)).mkdir(parents=True)
+    run = CliRunner().invoke(app, ["build", *PROFILE[1:], "--prune", "--json"])
+    assert json.loads(run.stdout)["pruned"]["removed"] == [str(unused)]
+    assert sorted(path.parts[-3] for path in tmp_path.glob("store/*/*/plan.json")) == ["cpu", "plans"]
 
 
 def test_faulty_labels_show_before_a_build(tmp_path):
