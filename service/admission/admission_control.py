@@ -48,7 +48,11 @@ class AdmissionControl(Admitter):
             stream.arrive(first.arrived, first.deadline - first.arrived, first.image)
             if stream.has_changed:
                 self._state.outlook_until = now
-        verdicts = [self._judge(job, now) for job in jobs]
+        soonest = first if len(jobs) == 1 else min(jobs, key=lambda job: job.lane.work_s + job.cost.typical_s)
+        if self._outlook.has_ample_time(soonest, now) and (verdict := self._append(soonest, now)):
+            verdicts = [verdict]
+        else:
+            verdicts = [self._judge(job, now) for job in jobs]
         best = verdicts[0] if len(verdicts) == 1 else min(verdicts, key=_preference)
         if prices := [verdict.price.to_higher for verdict in verdicts if verdict.price is not None]:
             stream.count_price(min(prices))
@@ -58,6 +62,15 @@ class AdmissionControl(Admitter):
             stream.spend(best.answer.job.cost.typical_s)
             self._limits.spend(best.answer.job)
         return best.answer
+
+    def _append(self, job: Job, now: float) -> _Verdict | None:
+        """Where time is ample. None if its place is not at the end of the queue."""
+        lane = job.lane
+        if (lane.waiting and job.rank < lane.waiting[-1].rank) or self._refuse_at_once(job, now):
+            return None
+        forecast_alone(job, lane.jobs(), now)
+        job.gives_way = job.priority != GUARANTEED
+        return _Verdict(Booking(job, len(lane.waiting), {}), Price())
 
     def _judge(self, job: Job, now: float) -> _Verdict:
         if refusal := self._refuse_at_once(job, now):
@@ -83,7 +96,6 @@ class AdmissionControl(Admitter):
     def _fit(self, job: Job, rivals: Rivals, now: float) -> _Verdict:
         """At the first place where it and all admitted jobs are on time."""
         job.lane.forecast_preparation(job, now)
-        job.last_start = job.deadline - job.cost.least_s
         timetable = Timetable(self._state, job, now)
         first = None
         for place, displacer in places(job, timetable, now):

@@ -69,7 +69,7 @@ class Demand:
         self.left = max(_LEAST_LEFT, 1 - taken)
         self.goodput = min(self.goodput, self.left / self.interval_s)
         self.load += taken
-        if not self.pattern.is_strained and self.stream.refused_at < self.stream.times[0]:
+        if not self.pattern.is_strained and not self.stream.was_refused:
             self.load = min(self.load, _UNPROVEN_LOAD)
         self._steepness = -_DRIFT_WEIGHT * self.load * math.log(self.load) / variance
 

@@ -21,7 +21,9 @@ def hold_until(state: SchedulerState, outlook: Outlook, job: Job, now: float) ->
     job.hold_checked = state.jobs_ended
     until, spare_s = _for_higher_priority(outlook, job, now)
     if job.lane.granted or job is not job.lane.waiting[0]:
-        return until if until > now else None if _may_pass(state, job, now) else math.inf
+        if until > now:
+            return until
+        return None if _may_pass(state, job, now) else math.inf
     if until > now and _can_wait(state, job, until + spare_s, now):
         job.hold(until)
         return until
@@ -33,6 +35,8 @@ def hold_until(state: SchedulerState, outlook: Outlook, job: Job, now: float) ->
 def may_go_ahead(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> bool:
     """Whether a job may be granted before it is prepared and its device is free, after which nothing can hold it."""
     lane, contention = job.lane, state.contention
+    if job.not_before <= now and outlook.has_ample_time(job, now):
+        return True
     if job.not_before > now or job.stream.mean_price >= 1 or _must_take_turns(state, job):
         return False
     run_s = job.cost.typical_s
@@ -81,7 +85,8 @@ def _for_higher_priority(outlook: Outlook, job: Job, now: float) -> tuple[float,
     price = drain_s = spare_s = 0.0
     for rival in outlook.rivals(job, now).all:
         if rival.outranks and rival.demand.rhythm(now):
-            until = max(until, gap) if (gap := rival.gap(now, now)) < math.inf else until
+            if (gap := rival.gap(now, now)) < math.inf:
+                until = max(until, gap)
         elif rival.outranks:
             busy_s = sum(rival.demand.free_at(now)) / rival.demand.servers - now
             if (dear := rival.price(busy_s)) > rival.idle_price:

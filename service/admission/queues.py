@@ -31,7 +31,7 @@ class Job:
     prepare_s: float = field(init=False)
     ready: float = field(init=False)  # a forecast until it is prepared
     due: float = math.inf  # when it should leave the device
-    last_start: float = math.inf  # after which it is dropped
+    last_start: float = field(init=False)  # after which it is dropped
     not_before: float = -math.inf  # it is held until then
     hold_checked: int = -1  # the number of jobs that had left when its hold was last found necessary
     gives_way: bool = False  # it has time in reserve for higher priority, which may also displace it
@@ -54,6 +54,7 @@ class Job:
         self.rank = self.priority, self.deadline, self.id
         self.preparation = tracker, scale = self.cost.preparation(self.image)
         self.prepare_s = tracker.mean * scale
+        self.last_start = self.deadline - self.cost.least_s
         self.ready = self.arrived + self.lane.transit.mean + self.prepare_s
 
     def hold(self, until: float) -> None:
@@ -104,6 +105,10 @@ class LaneQueue:
     @property
     def depth(self) -> int:
         return (self.running is not None) + len(self.granted) + len(self.waiting)
+
+    @property
+    def work_s(self) -> float:
+        return sum([job.cost.typical_s - job.done for job in self.jobs()])
 
     @property
     def stuck(self) -> bool:

@@ -64,7 +64,7 @@ class RequestStream:
         self.image: ImageKind = None, None
         self.times: deque[float] = deque(maxlen=_REMEMBERED)
         self.refused_share = 0.0
-        self.refused_at = -math.inf
+        self._refused_at = -math.inf
         self.allowance = Bucket(2 * costs[0].typical_s)  # device time that it may use whatever its equals lose
         self.allowance.tokens /= 2
         self.mean_price = 0.0  # of its requests, to higher priority
@@ -78,6 +78,11 @@ class RequestStream:
     def has_changed(self) -> bool:
         return self._unseen > len(self.times) // 8
 
+    @property
+    def was_refused(self) -> bool:
+        """One of the requests that it remembers."""
+        return self._refused_at >= self.times[0]
+
     def arrive(self, at: float, allowed_s: float, image: ImageKind) -> None:
         self.times.append(max(at, self.times[-1]) if self.times else at)
         self.allowed_s, self.image = allowed_s, image
@@ -86,7 +91,7 @@ class RequestStream:
     def count(self, *, refused: bool) -> None:
         self.refused_share += (refused - self.refused_share) / 32
         if refused:
-            self.refused_at = self.times[-1]
+            self._refused_at = self.times[-1]
 
     def spend(self, run_s: float) -> None:
         self.allowance.tokens = max(0.0, self.allowance.tokens - run_s)

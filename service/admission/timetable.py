@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from service.admission.forecast import play, play_alone
 from service.admission.queues import Job, LaneQueue
@@ -10,7 +11,14 @@ from service.admission.state import SchedulerState
 _MOST_HOLDS = 6  # that one change may add
 _DEEP = 24  # jobs: from here on it pays to look for room before playing the lanes together
 _INSTANT_S = 1e-6
-_JITTER_STRETCH = 1.3
+_JITTER_STRETCH = 1.3  # a job's margin grows by this much for each share of its speed that it loses
+
+
+class _Pause(NamedTuple):
+    job: Job  # that could be held
+    until: float
+    share: float  # of what the late job lacks, that it would gain
+    spare_s: float  # what the held lane would have left
 
 
 class Timetable:
@@ -114,22 +122,18 @@ class Timetable:
     def _make_room_for(self, late: Job, displacer: float) -> bool:
         """Pauses another lane for the end of the late job's wait, from as late a job as will do."""
         lacks_s = late.end - max(late.due, late.former_end) + _INSTANT_S
-        options = [
-            (can_wait, min(gained_s / lacks_s, 1.0), spare_s, until, job.id, job)
+        pauses = [
+            pause
             for lane in self.queues
             if lane is not late.lane
-            for job, until, gained_s, spare_s in self._pauses(lane, late, lacks_s, displacer)
-            for can_wait in [spare_s >= 0]
+            for pause in self._pauses(lane, late, lacks_s, displacer)
         ]
-        if options:
-            *_, until, _, job = max(options)
-            self.hold(job, until)
-        return bool(options)
+        if pauses:
+            best = max(pauses, key=lambda pause: (pause.spare_s >= 0, pause.share, pause.spare_s, pause.until))
+            self.hold(best.job, best.until)
+        return bool(pauses)
 
-    def _pauses(
-        self, lane: LaneQueue, late: Job, lacks_s: float, displacer: float
-    ) -> Iterator[tuple[Job, float, float, float]]:
-        """Jobs that could be held: until when, what the late job gains, and what their lane then has to spare."""
+    def _pauses(self, lane: LaneQueue, late: Job, lacks_s: float, displacer: float) -> Iterator[_Pause]:
         gained_s, slack_s, busy_since = 0.0, math.inf, self._busy_since(late)
         for job in reversed(self.queues[lane]):
             if job.granted or gained_s >= lacks_s:
@@ -150,7 +154,7 @@ class Timetable:
                 aim_s = lacks_s + _JITTER_STRETCH * harm * max(0.0, late.deadline - late.cost.finish.mean - late.due)
                 until = late.end - min(gained_s, aim_s) - max(0.0, gained_s - aim_s) / harm
             if until > job.start + _INSTANT_S:
-                yield job, until, gained_s, slack_s - (until - job.start)
+                yield _Pause(job, until, min(gained_s / lacks_s, 1.0), slack_s - (until - job.start))
 
     def _busy_since(self, job: Job) -> float:
         queue, since = self.queues[job.lane], job.start

@@ -135,3 +135,23 @@ def test_low_priority_that_fits_no_gap_is_refused_with_the_remedy():
     assert "min_rate" in refusal.message
     harness.wait(100)  # the camera has stopped
     assert isinstance(harness.offer("long"), Admission)
+
+
+def test_a_tight_request_among_loose_ones_is_still_protected():
+    harness = Harness(model("a", "dla:0", 10, slowdown=2), model("b", "gpu", 10), grant_ahead=True)
+    for name in "abab":
+        harness.serve(name, 10)
+    harness.start("a", deadline=12)
+    harness.admit("a")
+    harness.admit("b")
+    assert harness.last_id not in harness.grants()
+    assert harness.scheduler.snapshot().lanes[1].held
+
+
+def test_clients_that_fill_a_device_but_lose_nothing_shut_no_equal_out():
+    harness = Harness(model("short", "dla:0", 1, slowdown=1.5), model("long", "gpu", 100), max_queue=256)
+    for index in range(300):
+        harness.serve("short", 1)
+        if index > 200 and index % 20 == 0:
+            harness.scheduler.remove(harness.admit("long"))
+    assert isinstance(harness.offer("long"), Admission)

@@ -95,3 +95,11 @@ def test_a_fall_of_the_clock_in_overload_is_absorbed():
     (a,) = outcomes([model("a", "gpu", 5, deadline=100)], {"a": 500}, changes=[Change(1, {"gpu": 0.7})])
     assert a.late == 0
     assert a.goodput_per_s == pytest.approx(170, rel=0.05)
+
+
+def test_jobs_are_fitted_between_the_frames_of_cameras_at_random_phases():
+    cameras = model("cameras", "dla:0", 3, prepare=2, deadline=11.5, priority=1, slowdown=2)
+    rates = {"cameras": Arrivals("periodic", 15, streams=3, phases="random", jitter_ms=0.5), "long": 200}
+    frames, jobs = outcomes([cameras, model("long", "gpu", 15, deadline=300)], rates, seconds=8)
+    assert frames.on_time_share >= 0.99
+    assert jobs.goodput_per_s >= 30
