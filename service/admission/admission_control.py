@@ -130,8 +130,10 @@ class AdmissionControl(Admitter):
         if rivals.all:
             price = price_of(job, rivals, Setbacks(self._state, self._outlook, job, timetable, now), now)
         holds = timetable.withdraw(place)
-        if price.not_before > job.start:
-            holds[job] = price.not_before
+        if price.gap_at is not None:
+            job.gives_way = True
+            if price.gap_at > job.start:
+                holds[job] = price.gap_at
         return _Verdict(Booking(job, among_waiting, holds), price, displacer < math.inf)
 
 

@@ -18,8 +18,13 @@ class _BusyPeriod:
     slack_s: float  # the delay that costs it, and those after it, no request
 
 
-def harmless_start(demand: Demand, rhythm: Rhythm, harm: float, run_s: float, at: float, now: float) -> float:
+def harmless_start(
+    demand: Demand, rhythm: Rhythm, harm: float, run_s: float, at: float, now: float, follows_s: float
+) -> float:
     """The first moment from `at` on at which a run costs the stream nothing. It looks one period ahead."""
+    if harm == 0:
+        return at
+    earlier_from, earlier_to = at - follows_s, at
     for period in _busy_periods(demand, rhythm, now, at + rhythm.period_s + run_s):
         if harm == 1:
             if at + run_s <= period.start + period.slack_s:
@@ -27,8 +32,9 @@ def harmless_start(demand: Demand, rhythm: Rhythm, harm: float, run_s: float, at
             at = max(at, period.end)
             continue
         end = min(period.end + period.slack_s, period.start + (period.end - period.start) / (1 - harm))
-        if harm * (min(at + run_s, end) - max(at, period.start)) > period.slack_s:
-            at = end - period.slack_s / harm
+        overlap_s = period.slack_s / harm - max(0.0, min(earlier_to, end) - max(earlier_from, period.start))
+        if min(at + run_s, end) - max(at, period.start) > max(0.0, overlap_s):
+            at = end - max(0.0, overlap_s)
     return at
 
 

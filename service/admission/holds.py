@@ -84,7 +84,7 @@ def _for_higher_priority(outlook: Outlook, job: Job, now: float) -> tuple[float,
         return until, 0.0
     price = drain_s = spare_s = 0.0
     for rival in outlook.rivals(job, now).all:
-        if rival.outranks and rival.demand.rhythm(now):
+        if rival.is_foreseen(now):
             if (gap := rival.gap(now, now)) < math.inf:
                 until = max(until, gap)
         elif rival.outranks:

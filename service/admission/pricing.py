@@ -20,7 +20,7 @@ class Price:
     run: float = 0.0  # of its run, which any request of its stream would cost
     crowding: float = 0.0  # of its queue and its haste, which one that came at a better moment would not cost
     to_higher: float = 0.0  # of its run to higher priority, if nothing held it
-    not_before: float = -math.inf  # the gap that it must wait for
+    gap_at: float | None = None  # it pays nothing to foreseen requests if it starts then, and gives way to them
     dearest: Demand | None = None
     _most: float = 0.0
 
@@ -44,28 +44,30 @@ def least_price(job: Job, rivals: Rivals, now: float) -> Price:
     price = Price(to_higher=sum([rival.idle_price for rival in rivals.all if rival.outranks]))
     tolerated, within_share = _exemptions(job, price.to_higher, now)
     for rival in rivals.all:
-        if rival.idle_price and not (tolerated or rival.needs_gap(now) if rival.outranks else within_share):
+        if rival.idle_price and not (tolerated or rival.is_foreseen(now) if rival.outranks else within_share):
             price.charge(rival, rival.idle_price)
     return price
 
 
 def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, now: float) -> Price:
     """The job has just been fitted into the timetable."""
-    found = [(rival, setbacks.of(rival)) for rival in rivals.all]
-    price = Price(to_higher=sum([rival.price(setback.busy_s) for rival, setback in found if rival.outranks]))
+    found = [(rival, setbacks.of(rival), _price_of_haste(job, rival, now)) for rival in rivals.all]
+    price = Price(
+        to_higher=sum([max(rival.price(each.busy_s), haste) for rival, each, haste in found if rival.outranks])
+    )
     tolerated, within_share = _exemptions(job, price.to_higher, now)
-    for rival, setback in found:
+    for rival, setback, haste in found:
         if within_share and not rival.outranks and not rival.is_own:
             continue
         kept = _kept_waiting(job, rival)
         queued_s, run, crowding = kept * setback.queued_s, 0.0, 0.0
         if rival.outranks and tolerated:
             crowding = rival.price(queued_s) - rival.price(kept * setback.busy_s) if rival.shares_lane else 0.0
-        elif rival.needs_gap(now) and (start := _gap_for(job, rival, now)) < math.inf:
-            price.not_before = max(price.not_before, start)
+        elif rival.is_foreseen(now) and (start := _gap_for(job, rival, setbacks.busy_since, now)) < math.inf:
+            price.gap_at = start if price.gap_at is None else max(price.gap_at, start)
         else:
             run = rival.price(kept * setback.busy_s)
-            crowding = rival.price(queued_s) - run if setback.queued_s > setback.busy_s else 0.0
+            crowding = max(haste, rival.price(queued_s) if setback.queued_s > setback.busy_s else 0.0) - run
         price.charge(rival, run, max(0.0, crowding) + _price_of_holds(rival, setback, queued_s))
     return price
 
@@ -76,11 +78,21 @@ def _exemptions(job: Job, to_higher: float, now: float) -> tuple[bool, bool]:
     return stream.mean_price_with(to_higher) < 1, stream.allowance.fill(_LEAST_SHARE, now) >= job.cost.typical_s
 
 
-def _gap_for(job: Job, rival: Rival, now: float) -> float:
+def _price_of_haste(job: Job, rival: Rival, now: float) -> float:
+    """If it cannot pause for one request of higher priority, that suffers the slowdown of its whole queue."""
+    if not rival.outranks or rival.shares_lane or job.due - job.end >= rival.demand.run_s:
+        return 0.0
+    lost_to_run, wait_s = rival.demand.lost_to_run, job.start - now
+    return rival.weight * (lost_to_run(rival.harm, wait_s + rival.span_s, 0.0) - lost_to_run(rival.harm, wait_s, 0.0))
+
+
+def _gap_for(job: Job, rival: Rival, busy_since: float, now: float) -> float:
     """When the job can run between the rival's requests. One that gives way is put in a gap when its turn comes."""
     if job.gives_way:
         return -math.inf if rival.gap(now, now) < math.inf else math.inf
-    start = rival.gap(job.start, now) if job.start < now + 1 / rival.demand.rate else math.inf
+    if job.start >= now + 1 / rival.demand.rate:
+        return math.inf
+    start = rival.gap(job.start, now, follows_s=job.start - busy_since)
     return start if start - job.start <= max(0.0, job.due - job.end) else math.inf
 
 

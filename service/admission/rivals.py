@@ -12,7 +12,6 @@ from service.admission.streams import GUARANTEED, RequestStream
 
 _TOLERATED_LOSS = 0.012  # of the highest priority's requests, as forecast, to a stream of lower priority
 _MIDDLE_WORTH = 2.0  # a request of a priority that is not the highest, in those of a lower one
-_WORTH_A_GAP = 0.2  # the price from which a job is better fitted between foreseen requests
 _RESERVE_DEVIATIONS = 2.0
 
 
@@ -34,8 +33,8 @@ class Rival:
         blind_s = min(demand.lead_s, max(0.0, job.prepare_s - (job.deadline - job.typical_end)))
         self.idle_price = 0.0 if self.is_own else weight * demand.lost_to_run(self.harm, self.span_s + blind_s, 0.0)
 
-    def needs_gap(self, now: float) -> bool:
-        return self.outranks and self.idle_price > _WORTH_A_GAP and self.demand.rhythm(now) is not None
+    def is_foreseen(self, now: float) -> bool:
+        return self.outranks and self.demand.rhythm(now) is not None
 
     def price(self, busy_s: float) -> float:
         """Of starting while the stream has so much work in hand."""
@@ -43,11 +42,15 @@ class Rival:
             return self.idle_price
         return max(self.idle_price, self.weight * self.demand.lost_to_run(self.harm, self.span_s, busy_s))
 
-    def gap(self, at: float, now: float) -> float:
-        """The first start from `at` on that fits between the stream's requests; infinite if there is none."""
+    def gap(self, at: float, now: float, follows_s: float = 0.0) -> float:
+        """The first start from `at` on that fits between the stream's requests; infinite if there is none.
+
+        The runs that it follows without a pause may have used up the slack of a request.
+        """
         rhythm = self.demand.rhythm(now)
         assert rhythm is not None
-        start = harmless_start(self.demand, rhythm, max(self.harms)[0], self.run_s / (1 - self.suffered), at, now)
+        harm, run_s = max(self.harms)[0], self.run_s / (1 - self.suffered)
+        start = harmless_start(self.demand, rhythm, harm, run_s, at, now, follows_s)
         return start if start < at + rhythm.period_s else math.inf
 
     def delay_s(self, allowed_s: float) -> float:

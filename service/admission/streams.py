@@ -44,7 +44,7 @@ class ArrivalPattern:
 
     @cached_property
     def rhythm(self) -> Rhythm | None:
-        for sources in range(1, min(_MOST_SOURCES, len(self._times) // 2 - 1) + 1):
+        for sources in range(1, min(_MOST_SOURCES, max(1, len(self._times) // 2 - 1)) + 1):
             times = self._times[-max(24, 2 * sources) - sources :]
             periods = [later - earlier for earlier, later in zip(times, times[sources:], strict=False)]
             shortest, longest = min(periods), max(periods)

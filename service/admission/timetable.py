@@ -134,7 +134,7 @@ class Timetable:
         return bool(pauses)
 
     def _pauses(self, lane: LaneQueue, late: Job, lacks_s: float, displacer: float) -> Iterator[_Pause]:
-        gained_s, slack_s, busy_since = 0.0, math.inf, self._busy_since(late)
+        gained_s, slack_s, busy_since = 0.0, math.inf, self.busy_since(late)
         for job in reversed(self.queues[lane]):
             if job.granted or gained_s >= lacks_s:
                 return
@@ -156,7 +156,8 @@ class Timetable:
             if until > job.start + _INSTANT_S:
                 yield _Pause(job, until, min(gained_s / lacks_s, 1.0), slack_s - (until - job.start))
 
-    def _busy_since(self, job: Job) -> float:
+    def busy_since(self, job: Job) -> float:
+        """From when its lane works without a pause up to it."""
         queue, since = self.queues[job.lane], job.start
         for earlier in reversed(queue[: queue.index(job)]):
             if earlier.end < since - _INSTANT_S:

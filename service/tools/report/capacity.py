@@ -20,6 +20,7 @@ HALVINGS = 6
 REQUESTS = 1500  # in one simulation, unless the slowest model needs longer
 LEAD_REQUESTS = 300  # a simulation with this many of the leading model can end sooner
 LEAST_ROUNDS = 40  # runs of every model, one after another, that a simulation lasts
+LONGEST_WAIT_ROUNDS = 3
 MOST_REQUESTS = 2500  # above this only one row is worked out, and above eight times as many none
 P99_IN_DEVIATIONS = 2.33
 OUT_OF_STEP = 0.9973  # rates in a simple ratio could fall into step, and never overlap
@@ -126,7 +127,7 @@ class _Search:
         rates = self._rates(lead_rate, held)
         # The last requests may finish a wait after the load has ended, which an endless load would not allow.
         seconds = self._seconds(rates)
-        sustained = seconds / (seconds + self._round_s)
+        sustained = seconds / (seconds + LONGEST_WAIT_ROUNDS * self._round_s)
         return {name: round_down(rate * sustained) for name, rate in rates.items() if name != self._lead}
 
     def _rates(self, lead_rate: float, share: float) -> dict[str, float]:
@@ -149,7 +150,7 @@ class _Search:
     def _scheduled_model(self, entries: list[ReplicaFigures]) -> ScheduledModel:
         """A long deadline is cut, or a queue that grows without end would pass for the length of a simulation."""
         first = entries[0]
-        deadline_s = min(first.deadline_ms / 1000, _host_s(entries) + 3 * self._round_s)
+        deadline_s = min(first.deadline_ms / 1000, _host_s(entries) + LONGEST_WAIT_ROUNDS * self._round_s)
         return ScheduledModel(first.model, tuple(entry.device for entry in entries), deadline_s, first.priority)
 
 

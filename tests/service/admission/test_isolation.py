@@ -95,3 +95,14 @@ def test_a_lone_job_is_not_held_for_ever_for_a_run_that_hangs(policy):
         harness.now = decisions.wake_at
     assert decisions.grants == [job]
     assert harness.now - began < 0.1
+
+
+@pytest.mark.parametrize("rate", [250, 800])
+@pytest.mark.parametrize("deadline", [10, 20])
+def test_lower_priority_with_a_short_deadline_runs_between_tight_frames_and_costs_none(deadline, rate):
+    camera = model("camera", "dla:0", 4, prepare=2, deadline=6.4, priority=1, slowdown=1.25)
+    other = model("other", "gpu", 2, prepare=2, deadline=deadline, slowdown=1.1)
+    rates = {"camera": Arrivals("periodic", 120), "other": Arrivals("periodic", 0.9973 * rate)}
+    frames, jobs = outcomes([camera, other], rates, seconds=1.5)
+    assert frames.on_time_share >= 0.98
+    assert jobs.goodput_per_s >= 240
