@@ -47,6 +47,13 @@ def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
+def print_checks(checks: dict[str, bool]) -> int:
+    """Returns the exit status."""
+    for claim, met in checks.items():
+        print(f"{claim}: {verdict(met)}")
+    return 0 if all(checks.values()) else 1
+
+
 def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {read_board().name}, Python {platform.python_version()}"
 

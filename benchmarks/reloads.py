@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import machine, open_files, resident_mb, verdict
+from benchmarks.common import machine, open_files, print_checks, resident_mb
 from service.common.percentiles import nearest_rank
 from tests.reloading import Site, under_load
 from tests.servers import serving
@@ -74,9 +74,7 @@ def main() -> int:
         "The stand-ins saw no leak or misuse of a handle": not complaints,
         "Memory and open files stayed flat": is_flat,
     }
-    for claim, met in checks.items():
-        print(f"{claim}: {verdict(met)}")
-    return 0 if all(checks.values()) else 1
+    return print_checks(checks)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ import httptools
 import uvloop
 
 from benchmarks.clients import Message, post
-from benchmarks.common import machine, open_files, resident_mb, verdict
+from benchmarks.common import machine, open_files, print_checks, resident_mb
 from benchmarks.replaying import CACHE
 from tests.scenes import distinct_pictures, shapes_table
 from tests.servers import Server, descendants, eventually, serving
@@ -206,9 +206,7 @@ def main() -> int:
         "open files and processes flat": max(map(growth, ("front files", "DLA lane files", "children"))) <= 0,
         "no traceback, and exit status 0": ended_well,
     }
-    for name, met in checks.items():
-        print(f"{name}: {verdict(met)}")
-    return 0 if all(checks.values()) else 1
+    return print_checks(checks)
 
 
 if __name__ == "__main__":
