@@ -24,8 +24,7 @@ class Outlook:
     def has_ample_time(self, job: Job, now: float) -> bool:
         """Whether nothing that the job does could make any request late. Then it needs no timetable and no price."""
         state = self._state
-        if now >= state.outlook_until:
-            self._renew(now)
+        self._renew_if_stale(now)
         self._note(job)
         if state.contention.may_exclude or job.lane.stuck:
             return False
@@ -33,8 +32,7 @@ class Outlook:
         return _AMPLE_SLOWDOWN * (depth + _AMPLE_JOBS) * self._longest_s <= self._least_allowed_s
 
     def rivals(self, job: Job, now: float) -> Rivals:
-        if now >= self._state.outlook_until:
-            self._renew(now)
+        self._renew_if_stale(now)
         key = job.stream, job.cost
         if key not in self._rivals:
             self._rivals[key] = Rivals(self._state.contention, job, self._demands)
@@ -45,8 +43,7 @@ class Outlook:
 
         The first is for its own priority and higher, even if only configured so far. The second is for lower.
         """
-        if now >= self._state.outlook_until:
-            self._renew(now)
+        self._renew_if_stale(now)
         key = job.stream, job.cost
         if key not in self._commitments:
             state = self._state
@@ -79,7 +76,9 @@ class Outlook:
         self._longest_s = max(self._longest_s, job.prepare_s + job.typical_rest_s)
         self._least_allowed_s = min(self._least_allowed_s, job.deadline - job.arrived)
 
-    def _renew(self, now: float) -> None:
+    def _renew_if_stale(self, now: float) -> None:
+        if now < self._state.outlook_until:
+            return
         state, found, until = self._state, [], now + _LONGEST_LIFE_S
         for stream in state.streams.values():
             costs = [cost for cost in stream.costs if (lane := state.lane_of(cost)).up and not lane.stuck]
