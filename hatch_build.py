@@ -17,7 +17,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class KernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         kernels = runpy.run_path(str(next(Path(self.root).glob("engines/*/kernels.py"))))
-        home = kernels["SOURCE"].with_name(kernels["library_name"](platform.machine()))
+        home = kernels["SOURCES"].with_name(kernels["library_name"](platform.machine()))
         self._scratch = tempfile.TemporaryDirectory(dir=home.parent if version == "editable" else None)
         built = Path(self._scratch.name, home.name)
         try:

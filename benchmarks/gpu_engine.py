@@ -196,7 +196,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
             is_right = compare_frames(engine, Processor(artifact), stock, frames, golden, arguments.rounds)
             first, second = engine.slots
             (pixels,) = first.inputs.values()
-            second.inputs[pixels.spec.name].memory[:] = pixels.memory
+            second.inputs[pixels.spec.name].write(pixels.read())
             second.score_floor = first.score_floor
             name = next(name for name, array in same.host.items() if array.dtype == np.uint8)
             same.host[name][...] = pixels.blocks[0]

@@ -11,7 +11,7 @@ from engines.core.tensors import Array, TensorBuffer
 AnyEngine = TypeVar("AnyEngine", bound="Engine")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shortlist:
     """The rows of the outputs that the device ranks highest: at least all whose score passes the slot's floor."""
 

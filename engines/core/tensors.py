@@ -5,7 +5,7 @@ They differ only in the number of lanes and in the padding of rows.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -56,6 +56,8 @@ class TensorBuffer:
     memory: NDArray[np.uint8]
     row_pitch: int | None = None  # where the driver gives one
     uncached: bool = False  # copy in bulk, and never compute on the memory itself
+    # What the last to write an image knows of the contents. Whoever else writes to the memory must clear it.
+    writers_note: Any = field(default=None, init=False, repr=False)
 
     @classmethod
     def allocate(cls, spec: TensorSpec) -> "TensorBuffer":
@@ -64,10 +66,6 @@ class TensorBuffer:
     def cached_twin(self) -> "TensorBuffer":
         """A zeroed buffer of the same layout in ordinary memory."""
         return TensorBuffer(self.spec, np.zeros(self.memory.size, np.uint8), self.row_pitch)
-
-    @cached_property
-    def address(self) -> int:
-        return self.memory.ctypes.data
 
     @cached_property
     def blocks(self) -> Array:
@@ -95,7 +93,7 @@ class TensorBuffer:
 
     def write(self, values: Array) -> None:
         """Stores real values of the logical shape."""
-        spec = self.spec
+        spec, self.writers_note = self.spec, None
         if spec.scale is not None:
             values = np.clip(np.rint(values / np.float32(spec.scale)), -128, 127)
         if spec.layout == "linear":

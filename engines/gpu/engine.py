@@ -1,7 +1,6 @@
 """The GPU as a device."""
 
 import logging
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -119,10 +118,8 @@ class GpuEngine(Engine):
             self._compute.wait(run.done)
             if run.shortlist is None:
                 return
-            positions, logits, floor = run.shortlist.positions, run.shortlist.logits, slot.score_floor
-            if float(logits[-1, SCORE_COLUMN]) <= floor:
-                passing = bisect_left(logits[:, SCORE_COLUMN], True, key=lambda score: float(score) <= floor)
-                slot.shortlist = Shortlist(positions[:passing], logits[:passing])
+            if float(run.shortlist.logits[-1, SCORE_COLUMN]) <= slot.score_floor:
+                slot.shortlist = run.shortlist
                 return
             # Even the weakest row passes, so rows that were left out may pass too.
             self._copies.download(run.outputs)

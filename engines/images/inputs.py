@@ -68,7 +68,7 @@ class InputWriter:
         self._border_row = np.tile(border[:, None, None, :], (1, 1, image.width, 1))
 
     def write(self, fitted: FittedImage, buffer: TensorBuffer) -> None:
-        tensor = buffer.blocks[0].view(self._stored)
+        tensor, buffer.writers_note = buffer.blocks[0].view(self._stored), None
         rows = slice(fitted.top, fitted.top + fitted.pixels.shape[0])
         columns = slice(fitted.left, fitted.left + fitted.pixels.shape[1])
         border = self._border_row

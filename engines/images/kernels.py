@@ -1,4 +1,4 @@
-"""The library that installation compiles from kernels.c. The build runs this file too: standard imports only."""
+"""The library that installation compiles from kernel_sources. The build runs this file: standard imports only."""
 
 import ctypes
 import hashlib
@@ -8,30 +8,36 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("kernels.c")
+SOURCES = Path(__file__).with_name("kernel_sources")
 # Nothing here depends on the building CPU. Without fused multiply-adds, x86 and Arm round alike.
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fPIC", "-shared"]
 REMEDY = "Install a C compiler (`apt install gcc libc6-dev`), then install Abreast again with pip."
 
 
 def compile_library(compiler: list[str], target: Path) -> None:
-    subprocess.run([*compiler, *FLAGS, SOURCE, "-o", target, "-lm"], check=True)
+    subprocess.run([*compiler, *FLAGS, *sorted(SOURCES.glob("*.c")), "-o", target, "-lm"], check=True)
 
 
 def library_name(machine: str) -> str:
     """Named after the source, so that a library left from another version is never loaded."""
-    return f"kernels-{machine}-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]}.so"
+    source = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))
+    return f"kernels-{machine}-{hashlib.sha256(source).hexdigest()[:16]}.so"
 
 
 def library_path() -> Path:
     """ABREAST_KERNELS names another folder, for a machine that runs a checkout which it did not install."""
-    return Path(os.environ.get("ABREAST_KERNELS") or SOURCE.parent, library_name(platform.machine()))
+    return Path(os.environ.get("ABREAST_KERNELS") or SOURCES.parent, library_name(platform.machine()))
 
 
 def library() -> ctypes.CDLL | None:
     """Its calls release the GIL. `absence` says why there is none."""
     loaded = _load()
     return None if isinstance(loaded, str) else loaded
+
+
+def keeping_gil(library: ctypes.CDLL) -> ctypes.PyDLL:
+    """The same library, for calls that take less time than getting the GIL back would."""
+    return ctypes.PyDLL(library._name)
 
 
 def absence() -> str | None:

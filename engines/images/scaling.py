@@ -1,4 +1,4 @@
-"""The calls into kernels.c that scale a picture. Each gives None for what it leaves to Pillow or OpenCV."""
+"""The calls into the kernels that scale a picture. Each gives None for what it leaves to Pillow or OpenCV."""
 
 from ctypes import CFUNCTYPE, c_float, c_int64, c_void_p
 

@@ -1,33 +1,36 @@
 """Everything around an engine's run: from a request's payload to the slot, and from the slot to the result."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import orjson
 
 from engines.core.engine import Engine, Slot
-from engines.core.payloads import Options, Payload, Result, Tensors
-from engines.core.plan import OWN_OUTPUTS_GRAPH_FILE, TAIL_GRAPH_FILE, Artifact
+from engines.core.payloads import ImageResult, Options, Payload, Result, Tensors
+from engines.core.plan import OWN_OUTPUTS_GRAPH_FILE, TAIL_GRAPH_FILE, Artifact, ImageInput
 from engines.cpu.session import open_session
 from engines.images import kernels
 from engines.images.checks import check_payload
 from engines.images.compiled import choose_writer
-from engines.images.fitting import fit_payload
+from engines.images.fitting import FittedImage, fit_payload
 from engines.images.inputs import pixels_of
 from engines.tasks.outputs import ModelOutputs, PreparedInput
 from engines.tasks.registry import TASKS
 
 
 class Processor:
-    """Keeps no state between calls: any threads may use it at once, each with a slot of its own."""
+    """Any threads may use it at once, each with a slot of its own."""
 
     def __init__(self, artifact: Artifact, *, reduced_decode: bool = False) -> None:
         plan = self.plan = artifact.plan
         library = kernels.library()
         self._folder, self._reduced_decode = artifact.folder, reduced_decode
         # By each buffer's own spec, which may differ from the plan's: the GPU takes bytes.
-        self._writer = cache(partial(choose_writer, library, plan.image)) if plan.image else None
+        writer_for = cache(partial(choose_writer, library, cast(ImageInput, plan.image)))
+        self._writer_of = cache(lambda buffer: writer_for(buffer.spec))  # a spec is slow to hash
         self._tail = open_session(artifact.folder / TAIL_GRAPH_FILE) if plan.tail_inputs else None
         self._postprocessor = TASKS[plan.task].postprocessor(plan, library)
 
@@ -40,15 +43,16 @@ class Processor:
         return fit_payload(payload, self.plan.image, reduced_decode=self._reduced_decode)
 
     def load(self, prepared: PreparedInput, slot: Slot, options: Options) -> None:
-        slot.score_floor = -math.inf if isinstance(prepared, Tensors) else self._postprocessor.score_floor(options)
-        for name, buffer in slot.inputs.items():
-            if isinstance(prepared, Tensors):
-                with np.errstate(all="ignore"):  # a value may be too large for the device's type
-                    values, image = prepared.arrays[name], self.plan.image
-                    buffer.write(pixels_of(values, image) if image and buffer.spec.dtype == "uint8" else values)
-            else:
-                assert self._writer is not None
-                self._writer(buffer.spec).write(prepared, buffer)
+        if isinstance(prepared, FittedImage):
+            slot.score_floor = self._postprocessor.score_floor(options)
+            for buffer in slot.inputs.values():
+                self._writer_of(buffer).write(prepared, buffer)
+            return
+        slot.score_floor, image = -math.inf, self.plan.image
+        with np.errstate(all="ignore"):  # a value may be too large for the device's type
+            for name, buffer in slot.inputs.items():
+                values = prepared.arrays[name]
+                buffer.write(pixels_of(values, image) if image and buffer.spec.dtype == "uint8" else values)
 
     def finish(self, prepared: PreparedInput, slot: Slot, options: Options) -> Result:
         """Takes the options that `load` was given. The result shares no memory with the slot."""
@@ -57,6 +61,20 @@ class Processor:
             if not isinstance(prepared, Tensors):
                 return self._postprocessor.finish(outputs, options)
             return Tensors(outputs.read_own(self._own_tail) if self.plan.own_outputs else outputs.read_all())
+
+    def replier(self, labels: Sequence[str]) -> Callable[[FittedImage, Slot, Options], bytes]:
+        """A `finish` for images that gives the result as the native reply's JSON object."""
+        task, shortcut = TASKS[self.plan.task], self._postprocessor.reply_shortcut(labels)
+
+        def reply(fitted: FittedImage, slot: Slot, options: Options) -> bytes:
+            if shortcut is not None and (written := shortcut(fitted, slot, options)):
+                return written
+            result = self.finish(fitted, slot, options)
+            assert isinstance(result, ImageResult)
+            fields = {"image": {"width": result.width, "height": result.height}, **task.reply(result, labels)}
+            return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
+
+        return reply
 
     @cached_property
     def _own_tail(self) -> Any:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from pydantic import BaseModel, Field
 
 from engines.core.devices import DeviceKind
+from engines.core.engine import Slot
 from engines.core.payloads import Options, Result
 from engines.core.plan import (
     BoxTable,
@@ -31,9 +32,12 @@ if TYPE_CHECKING:
     from engines.graph.image_input import ImagePlanes
     from engines.graph.network import Network
     from engines.graph.partition import Cut
+    from engines.images.fitting import FittedImage
     from engines.tasks.outputs import ModelOutputs
 
 USE_RAW = 'Set task = "raw" to send and receive its tensors as they are.'
+
+ReplyShortcut = Callable[["FittedImage", Slot, Options], bytes | None]  # None for outputs that it does not cover
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class ScoredClass(BaseModel):
 
 
 class Postprocessor(ABC):
-    """Keeps no state between calls: any threads may use it at once."""
+    """Any threads may use it at once, each with a slot of its own."""
 
     def score_floor(self, options: Options) -> float:
         """See `Slot.score_floor`."""
@@ -119,6 +123,10 @@ class Postprocessor(ABC):
     @abstractmethod
     def finish(self, outputs: "ModelOutputs", options: Options) -> Result:
         """The result must share no memory with the slot."""
+
+    def reply_shortcut(self, labels: Sequence[str]) -> ReplyShortcut | None:
+        """From a slot straight to the native reply's JSON, where that is faster than `finish` and `Task.reply`."""
+        return None
 
 
 class Task(ABC):

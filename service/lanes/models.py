@@ -4,18 +4,17 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol, TypeVar
-
-import orjson
 
 from engines.builds.loading import open_engine
 from engines.builds.pruning import holding
 from engines.core.engine import Engine, Slot
-from engines.core.payloads import ImageResult, Options, Result
+from engines.core.payloads import Options
 from engines.core.plan import Artifact, Plan
+from engines.images.fitting import FittedImage
 from engines.tasks.processor import Processor
-from engines.tasks.registry import TASKS
 from engines.tasks.warm_up import StageTimes, sample_payload, time_stages
 from service.lanes.messages import LaneModel, LaneSpec
 
@@ -46,11 +45,10 @@ class LoadedModel:
         if len(self._runs_s) == _REMEMBERED_RUNS:
             self.run_s = sorted(self._runs_s)[_REMEMBERED_RUNS // 4]
 
-    def describe(self, result: Result) -> bytes:
-        """As a JSON object. It is written here since there are several lanes, and only one front."""
-        assert isinstance(result, ImageResult)
-        size, found = {"width": result.width, "height": result.height}, TASKS[self.plan.task].reply(result, self.labels)
-        return orjson.dumps({"image": size, **found}, option=orjson.OPT_SERIALIZE_NUMPY)
+    @cached_property
+    def reply(self) -> Callable[[FittedImage, Slot, Options], bytes]:
+        """The JSON is written here since there are several lanes, and only one front."""
+        return self.processor.replier(self.labels)
 
     def measure(self, most_runs: int = _MOST_TIMED_RUNS) -> StageTimes:
         """Medians over a few runs of a sample. Call it only while no job holds a slot."""

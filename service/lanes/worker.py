@@ -212,8 +212,9 @@ class Worker:
         assert item.slot is not None
         model, began, cpu_began = item.model, self._clock(), time.thread_time()
         try:
-            result = model.processor.finish(item.prepared, item.slot, item.options)
-            answer = model.describe(result) if item.job.as_json else result
+            answer = (model.reply if item.job.as_json else model.processor.finish)(
+                item.prepared, item.slot, item.options
+            )
         except Exception as error:
             self._channel.send(_rejection(item, error))
         else:

@@ -1,23 +1,32 @@
-"""The calls into kernels.c that decode a head. C trusts its arguments, so every size is checked here."""
+"""The calls into the kernels that decode a head. C trusts its arguments, so every size is checked here."""
 
 import ctypes
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_double, c_float, c_int64, c_void_p
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from engines.core.engine import Shortlist
-from engines.core.payloads import Detections, Options
+from engines.core.payloads import Options
 from engines.core.plan import GridHead, YoloHead
 from engines.core.tensors import Array, TensorBuffer
-from engines.images.compiled import checked_count, kernel_layout
+from engines.images.compiled import kernel_layout, out_of_scratch
 from engines.images.fitting import FittedImage, Projection
+from engines.images.kernels import keeping_gil
 from engines.tasks.yolo.candidates import wanted_classes
+from engines.tasks.yolo.compiled_boxes import COLUMNS, array_type
 from engines.tasks.yolo.grid_reader import GridReader
 from engines.tasks.yolo.head_reader import BOX_FIELDS, BYTES_PER_LONE_READ, HeadReader, objectness_floor
 
-_SEARCH_CHUNK = 4096  # CHUNK in kernels.c
+# As in heads.c.
+_SEARCH_CHUNK = 4096
+_NO_MEMORY = -1
+_QUERY = struct.Struct("3P6q3f6d")
+_SHORTLIST = struct.Struct("2P3q")
 
 
 class _Level(ctypes.Structure):
@@ -36,72 +45,87 @@ class _GridLevel(ctypes.Structure):
     )
 
 
-class _Query(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("geometry", "kept_positions", "wanted")),
-        *((name, c_int64) for name in ("positions", "classes", "multi_label", "max_candidates", "max_det")),
-        ("bytes_per_lone_read", c_int64),
-        *((name, c_float) for name in ("floor", "conf", "iou")),
-        *((name, c_double) for name in (*Projection._fields, "source_width", "source_height")),
-    )
+class Search(NamedTuple):
+    """A kernel that is bound to checked buffers, for any number of runs. A call takes a query and a table to fill."""
+
+    call: Callable[[bytes, Any], int]
+    call_for_one_label: Callable[[bytes, Any], int]  # keeps the GIL if that bounds the work to some microseconds
+    buffers: object  # kept alive
 
 
 class CompiledDecoder(ABC):
     """From a model's outputs to detections in one call, for heads in FP16 or FP32."""
 
-    _geometry_address: int | None = None
+    _geometry_address = 0
 
-    def __init__(self, tensors: Sequence[str], positions: int, classes: int) -> None:
-        self._tensors, self._positions, self._classes = tensors, positions, classes
+    def __init__(self, library: ctypes.CDLL, tensors: Sequence[str], positions: int, classes: int) -> None:
+        self._library, self._tensors, self._positions, self._classes = library, tensors, positions, classes
 
-    def takes(self, outputs: Mapping[str, TensorBuffer]) -> bool:
+    def bind(self, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None) -> Search | None:
+        """None for outputs that it leaves to NumPy."""
         floats = all(outputs[name].spec.dtype in ("float16", "float32") for name in self._tensors)
         # The kernel numbers its candidates in 32 bits, and returns classes as FP32.
-        return floats and 0 < self._classes < 1 << 24 and self._positions * self._classes < 1 << 32
+        if floats and 0 < self._classes < 1 << 24 and self._positions * self._classes < 1 << 32:
+            return self._bind(dict(outputs), shortlist)
+        return None
 
-    def detections(
+    def most_boxes(self, options: Options) -> int:
+        return max(min(options.max_det, options.max_candidates, self._positions * self._classes), 0)
+
+    def boxes(
         self,
-        outputs: Mapping[str, TensorBuffer],
-        shortlist: Shortlist | None,
+        search: Search,
         fitted: FittedImage,
         projection: Projection,
         options: Options,
-    ) -> tuple[Detections, Array]:
-        """For outputs that it `takes`. Also gives the position of each box."""
-        most = self._positions * self._classes
-        max_candidates = max(min(options.max_candidates, most), 0)
-        table = np.empty((max(min(options.max_det, max_candidates), 0), 6), np.float32)
-        positions = np.empty(len(table), np.int64)
+        positions: Array | None = None,
+    ) -> tuple[Any, int]:
+        """A table and how many rows it has. `positions`, of `most_boxes` 64-bit integers, gets that of each."""
+        most, conf = self.most_boxes(options), options.conf
         wanted = None if options.classes is None else wanted_classes(options.classes, self._classes)
-        query = _Query(
-            *(self._geometry_address, positions.ctypes.data, None if wanted is None else wanted.ctypes.data),
-            *(self._positions, self._classes, options.multi_label, max_candidates, len(table), BYTES_PER_LONE_READ),
-            *(objectness_floor(options.conf), options.conf, options.iou),
-            *(*projection, fitted.source_width, fitted.source_height),
+        query = _QUERY.pack(
+            self._geometry_address,
+            0 if positions is None else positions.ctypes.data,
+            0 if wanted is None else wanted.ctypes.data,
+            self._positions,
+            self._classes,
+            options.multi_label,
+            min(options.max_candidates, 1 << 32),
+            most,
+            BYTES_PER_LONE_READ,
+            objectness_floor(conf),
+            conf,
+            options.iou,
+            *projection,
+            fitted.source_width,
+            fitted.source_height,
         )
-        table = table[: checked_count(self._search(query, outputs, shortlist, table))]
-        boxes, scores, class_ids = table[:, :4].copy(), table[:, 4].copy(), table[:, 5].astype(np.intp)
-        return Detections(fitted.source_width, fitted.source_height, boxes, scores, class_ids), positions[: len(table)]
+        table = array_type(c_float, COLUMNS * most)()
+        count = (search.call if options.multi_label else search.call_for_one_label)(query, table)
+        if count == _NO_MEMORY:
+            raise out_of_scratch()
+        if count < 0:
+            raise ValueError(f"The shortlist has a position outside the head's {self._positions}.")
+        return table, count
 
     @abstractmethod
-    def _search(
-        self, query: _Query, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None, table: Array
-    ) -> int: ...
+    def _bind(self, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None) -> Search: ...
+
+    def _search_of_levels(self, kernel: str, levels: "ctypes.Array[Any]", positions: int, buffers: object) -> Search:
+        if positions != self._positions:
+            raise ValueError(f"The outputs have {positions} positions, and the head has {self._positions}.")
+        call = partial(self._library[kernel], levels, len(levels))
+        return Search(call, call, buffers)
 
 
 class CompiledGrid(CompiledDecoder):
     def __init__(self, library: ctypes.CDLL, grid: GridHead, class_count: int, reader: GridReader) -> None:
         tensors = [name for level in grid.levels for name in (level.boxes, level.scores, level.objectness) if name]
-        super().__init__(tensors, reader.position_count, class_count)
-        self._call = library["detect_on_grid"]
-        self._call.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
-        self._call.restype = c_int64
+        super().__init__(library, tensors, reader.position_count, class_count)
         self._grid, self._bin_values = grid, np.array(grid.bins, np.float32)
         self._bins = (len(grid.bins) or 1) if grid.formula == "distances" else 0
 
-    def _search(
-        self, query: _Query, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None, table: Array
-    ) -> int:
+    def _bind(self, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None) -> Search:
         levels, positions = (_GridLevel * len(self._grid.levels))(), 0
         for index, level in enumerate(self._grid.levels):
             bins, (_, _, height, width) = self._bins, outputs[level.boxes].spec.shape
@@ -115,9 +139,7 @@ class CompiledGrid(CompiledDecoder):
             ]
             levels[index] = _GridLevel(*parts, self._bin_values.ctypes.data, bins, level.stride)
             positions += height * width
-        if positions != self._positions:
-            raise ValueError(f"The outputs have {positions} positions, and the head has {self._positions}.")
-        return int(self._call(ctypes.byref(query), levels, len(levels), table.ctypes.data))
+        return self._search_of_levels("detect_on_grid", levels, positions, outputs)
 
 
 def _grid_part(buffer: TensorBuffer, shape: tuple[int, ...]) -> _Level:
@@ -130,23 +152,14 @@ def _grid_part(buffer: TensorBuffer, shape: tuple[int, ...]) -> _Level:
 
 class CompiledHead(CompiledDecoder):
     def __init__(self, library: ctypes.CDLL, head: YoloHead, class_count: int, reader: HeadReader) -> None:
-        super().__init__([level.tensor for level in head.levels], reader.geometry.shape[1], class_count)
-        self._call = library["detect"]
-        self._call.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_int64, c_void_p)
-        self._call.restype = c_int64
+        super().__init__(library, [level.tensor for level in head.levels], reader.geometry.shape[1], class_count)
         self._levels = [(level.tensor, len(level.anchors)) for level in head.levels]
         self._geometry = np.ascontiguousarray(reader.geometry, np.float32)
         self._geometry_address = self._geometry.ctypes.data
 
-    def _search(
-        self, query: _Query, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None, table: Array
-    ) -> int:
-        if shortlist is None:
-            levels = self._describe(outputs)
-            return int(self._call(ctypes.byref(query), levels, len(levels), None, None, 0, 0, table.ctypes.data))
-        return int(self._call(ctypes.byref(query), None, 0, *self._rows(shortlist), table.ctypes.data))
-
-    def _describe(self, outputs: Mapping[str, TensorBuffer]) -> "ctypes.Array[_Level]":
+    def _bind(self, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None) -> Search:
+        if shortlist is not None:
+            return self._bind_rows(shortlist.positions, shortlist.logits)
         levels, positions = (_Level * len(self._levels))(), 0
         for index, (name, anchors) in enumerate(self._levels):
             buffer = outputs[name]
@@ -155,16 +168,16 @@ class CompiledHead(CompiledDecoder):
                 raise ValueError(f"{buffer.spec} does not hold {anchors} anchors of {self._classes} classes.")
             levels[index] = _Level(*kernel_layout(buffer), anchors, bool(buffer.uncached))
             positions += anchors * height * width
-        if positions != self._positions:
-            raise ValueError(f"The outputs have {positions} positions, and the head has {self._positions}.")
-        return levels
+        return self._search_of_levels("detect_in_levels", levels, positions, outputs)
 
-    def _rows(self, shortlist: Shortlist) -> tuple[bytes, bytes, int, int]:
-        """Copies, which stay as they were checked. For so few rows, they cost less than asking for an address."""
-        positions, logits = shortlist.positions.astype(np.int64), shortlist.logits
-        if positions.ndim != 1 or logits.shape != (len(positions), BOX_FIELDS + self._classes):
+    def _bind_rows(self, positions: Array, logits: Array) -> Search:
+        """The positions change with each run, so C checks those."""
+        is_packed = positions.flags.c_contiguous and logits.flags.c_contiguous
+        has_types = positions.dtype in (np.int32, np.int64) and logits.dtype in (np.float16, np.float32)
+        if not (is_packed and has_types and logits.shape == (positions.size, BOX_FIELDS + self._classes)):
             raise ValueError(f"A shortlist of {positions.shape} positions cannot have {logits.shape} logits.")
-        if max(positions.view(np.uint64).tolist(), default=0) >= self._positions:
-            raise ValueError(f"The shortlist has a position outside the head's {self._positions}.")
-        logits = logits if logits.dtype == np.float16 else logits.astype(np.float32, copy=False)
-        return positions.tobytes(), logits.tobytes(), logits.itemsize, len(positions)
+        addresses = positions.ctypes.data, logits.ctypes.data
+        rows = _SHORTLIST.pack(*addresses, positions.size, positions.itemsize, logits.itemsize)
+        libraries = self._library, keeping_gil(self._library)
+        call, keeping = (partial(each["detect_in_shortlist"], rows) for each in libraries)
+        return Search(call, keeping, (positions, logits))

@@ -25,6 +25,11 @@ def objectness_floor(conf: float) -> float:
     return math.log(conf / (1 - conf)) - 1e-3
 
 
+def over_floor(rows: Shortlist, floor: float) -> Shortlist:
+    passing = rows.logits[:, OBJECTNESS].astype(np.float32) > floor
+    return Shortlist(rows.positions[passing], rows.logits[passing])
+
+
 def sigmoid(logits: Array) -> Array:
     values: Array = 1 / (1 + np.exp(-logits))
     return values

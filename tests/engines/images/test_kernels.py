@@ -1,10 +1,12 @@
 """The compiled kernels against the NumPy code, on seeded random cases."""
 
+import json
 from dataclasses import replace
 from unittest.mock import patch
 
 import cv2
 import numpy as np
+import orjson
 import pytest
 
 from engines.core.engine import Shortlist
@@ -12,10 +14,12 @@ from engines.core.payloads import Options, RawFrame
 from engines.core.plan import GridHead, GridLevel, ImageInput, TensorSpec, YoloHead, YoloLevel
 from engines.core.tensors import TensorBuffer, row_bytes, size_bytes
 from engines.images import kernels, scaling
-from engines.images.compiled import CompiledPixelWriter, CompiledPlaneWriter, CompiledWriter
+from engines.images.compiled import CompiledWriter
 from engines.images.fitting import FittedImage, Projection, fit_payload
 from engines.images.inputs import InputWriter
 from engines.tasks.processor import Processor
+from engines.tasks.registry import TASKS
+from engines.tasks.yolo.compiled_boxes import CompiledReply, detections_of
 from engines.tasks.yolo.compiled_head import CompiledHead
 from engines.tasks.yolo.head_reader import HeadReader
 from tests.boxes import box_rows, match_boxes
@@ -61,6 +65,27 @@ def test_inputs_have_the_same_bits_and_padding_is_left_alone(library, seed):
         np.testing.assert_array_equal(ours.memory, expected.memory)
 
 
+def test_the_border_is_written_again_only_where_something_else_may_lie(library):
+    image, spec = input_of(8, 8)
+    other = input_of(8, 8, std=(0.5,) * 3)
+    writer, buffer = CompiledWriter.matching(library, image, spec), TensorBuffer.allocate(spec)
+    wide, tall = (FittedImage(np.full((rows, 8, 3), 9, np.uint8), False, 4 - rows // 2, 0, 8, rows) for rows in (2, 8))
+    writer.write(wide, buffer)
+    expected = buffer.memory.copy()
+    for disturb in (
+        lambda: writer.write(tall, buffer),
+        lambda: buffer.write(np.ones(spec.shape)),
+        lambda: InputWriter(image, spec).write(tall, buffer),
+        lambda: CompiledWriter.matching(library, *other).write(wide, buffer),
+    ):
+        disturb()
+        writer.write(wide, buffer)
+        np.testing.assert_array_equal(buffer.memory, expected)
+    buffer.memory[0] = 7
+    writer.write(wide, buffer)
+    assert buffer.memory[0] == 7
+
+
 def test_the_gpus_bytes_are_the_same(library):
     random = np.random.default_rng(0)
     for case in range(60):
@@ -71,7 +96,7 @@ def test_the_gpus_bytes_are_the_same(library):
         top, left = random.integers(0, (height - rows + 1, width - columns + 1)).tolist()
         fitted = FittedImage(random.integers(0, 256, (rows, columns, 3), dtype=np.uint8), case % 2, top, left, 1, 1)
         ours, expected = (TensorBuffer(spec, np.full(size_bytes(spec) + 9, 7, np.uint8)) for _ in "ab")
-        CompiledPixelWriter(library).write(fitted, ours)
+        CompiledWriter.matching(library, image, spec).write(fitted, ours)
         InputWriter(image, spec).write(fitted, expected)
         np.testing.assert_array_equal(ours.memory, expected.memory)
 
@@ -87,11 +112,11 @@ def test_fp32_planes_are_the_same_to_the_last_bit_but_one(library):
         pixels = random.integers(0, 256, (rows, columns, 3), dtype=np.uint8)
         fitted = FittedImage(pixels, case % 4 > 1, top, left, columns, rows)
         ours, expected = TensorBuffer.allocate(spec), TensorBuffer.allocate(spec)
-        CompiledPlaneWriter.matching(library, image, spec).write(fitted, ours)
+        CompiledWriter.matching(library, image, spec).write(fitted, ours)
         InputWriter(image, spec).write(fitted, expected)
         np.testing.assert_array_max_ulp(ours.read(), expected.read(), 1)
     for settings in ({"mean": (0.5,) * 3}, {"std": (1, 1, 2)}):
-        assert CompiledPlaneWriter.matching(library, image.model_copy(update=settings), spec) is None
+        assert CompiledWriter.matching(library, image.model_copy(update=settings), spec) is None
 
 
 @pytest.mark.parametrize("scale", [None, 1 / 127])
@@ -151,6 +176,48 @@ def test_pictures_that_do_not_fit_never_reach_c(library):
             scaling.sample_nv12(wrong, step)
 
 
+def plain_reply(result, labels):
+    fields = {"image": {"width": result.width, "height": result.height}, **TASKS["detect"].reply(result, labels)}
+    return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def assert_replies_with(result, processor, prepared, slot, options):
+    labels = [f"class {number}" for number in range(processor.plan.class_count)]
+    assert json.loads(processor.replier(labels)(prepared, slot, options)) == json.loads(plain_reply(result, labels))
+
+
+def test_replies_have_the_text_of_orjson(library):
+    random, labels = np.random.default_rng(0), ["", 'a "b"\\\0\n', "größe %d" * 40]
+    table = np.column_stack([10 ** random.uniform(-3, 6, (3000, 4)), random.uniform(0.001, 1, 3000), [0, 1, 2] * 1000])
+    table[:2, :5] = [0, 0.005, 0.125, 1e6, 1], [0.1, 99.995, 100, 10.5, 0.25]
+    table = table.astype(np.float32)
+
+    def both(count):
+        ours = CompiledReply(library, labels).write(table.tobytes(), count, 640, 480)
+        return ours, plain_reply(detections_of(table, count, 640, 480), labels)
+
+    for count in (0, 1, 3000):
+        ours, expected = both(count)
+        assert ours == expected
+    table[:, 4] = [1e-45, *10 ** random.uniform(-45, -3, 2999)]  # which orjson writes with an exponent
+    assert [np.float32(each["score"]) for each in json.loads(both(3000)[0])["detections"]] == list(table[:, 4])
+
+
+def test_a_slot_is_read_afresh_for_each_reply(library):
+    random = np.random.default_rng(0)
+    model = random_head(random)
+    processor, slot = Processor(model), slot_for(model.plan)
+    reply, prepared = processor.replier("abc"), processor.prepare(RawFrame(bytes(50 * 50 * 3), 50, 50, "rgb"))
+    picked, replies = Shortlist(np.arange(4, dtype=np.int32), np.zeros((4, 8), np.float16)), set()
+    for slot.shortlist in (None, picked, None, picked):
+        picked.logits[:] = random.normal(1, 1, (4, 8))
+        for buffer in slot.outputs.values():
+            store(buffer, random.normal(0, 1, buffer.spec.shape))
+        replies.add(written := reply(prepared, slot, Options()))
+        assert written == plain_reply(processor.finish(prepared, slot, Options()), "abc")
+    assert len(replies) == 4
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("dtype", "layout"), HEAD_LAYOUTS)
 def test_detections_are_the_same(library, dtype, layout, seed):
@@ -186,6 +253,7 @@ def test_detections_are_the_same(library, dtype, layout, seed):
         assert match_boxes(expected, result, pixels=0.002, score=1e-6).matched == len(expected.scores)
         assert (np.diff(result.scores) <= 0).all()
         assert (result.width, result.height, result.class_ids.dtype) == (width, height, expected.class_ids.dtype)
+        assert_replies_with(result, ours, prepared, slot, options)
         boxes += len(result.scores)
     assert boxes > 0
 
@@ -229,6 +297,7 @@ def test_anchor_free_detections_are_the_same(library, dtype, layout):
         assert abs(len(ours.scores) - len(expected.scores)) <= len(expected.scores) // 500
         best = box_rows(expected)[:60]
         assert match_boxes(best, ours, pixels=0.002, score=1e-6).matched == len(best)
+        assert_replies_with(ours, Processor(model), prepared, slot, options)
         boxes += len(best)
     assert boxes > 500
 
@@ -243,10 +312,12 @@ def test_a_pipeline_calls_the_kernels_unless_told_not_to(library, monkeypatch):
         processor.load(prepared, slot, Options())
         with monkeypatch.context() as patch:
             patch.setattr(CompiledWriter, "write", lambda *_: calls.append("in"))
-            patch.setattr(CompiledHead, "detections", lambda *_: (calls.append("out"), None))
+            patch.setattr(CompiledHead, "boxes", lambda *_: (calls.append("out") or b"", 0))
             processor.load(prepared, slot, Options())
             processor.finish(prepared, slot, Options())
-        assert calls == ["in", "out"] * compiled
+            patch.setattr(CompiledReply, "write", lambda *_: calls.append("json"))
+            processor.replier("abc")(prepared, slot, Options())
+        assert calls == ["in", "out", "out", "json", "out"] * compiled
 
 
 def test_inputs_that_do_not_fit_never_reach_c(library):
@@ -273,26 +344,28 @@ def test_heads_that_do_not_fit_never_reach_c(library):
     for shape, shortlist, words in [
         ((1, channels - 1, height, width), None, "does not hold"),
         ((1, channels, height + 1, width), None, "The outputs have"),
-        (None, Shortlist(np.array([0, 1]), np.zeros((1, 8))), "cannot have"),
-        (None, Shortlist(np.array([-1]), np.zeros((1, 8))), "outside"),
-        (None, Shortlist(np.array([reader.geometry.shape[1]]), np.zeros((1, 8))), "outside"),
+        (None, Shortlist(np.array([0, 1]), np.zeros((1, 8), "f4")), "cannot have"),
+        (None, Shortlist(np.array([0]), np.zeros((1, 8), "f8")), "cannot have"),
+        (None, Shortlist(np.array([-1]), np.zeros((1, 8), "f4")), "outside"),
+        (None, Shortlist(np.array([reader.geometry.shape[1]]), np.zeros((1, 8), "f4")), "outside"),
     ]:
         slot = slot_for(plan)
         if shape:
             slot.outputs["s8"] = TensorBuffer.allocate(plan.outputs[0].model_copy(update={"shape": shape}))
         with pytest.raises(ValueError, match=words):
-            head.detections(slot.outputs, shortlist, fitted, Projection(1, 1, 0, 0), Options())
+            head.boxes(head.bind(slot.outputs, shortlist), fitted, Projection(1, 1, 0, 0), Options())
 
 
 def test_a_library_that_is_missing_stale_or_broken_is_explained_and_not_used(tmp_path, monkeypatch):
     monkeypatch.delenv("ABREAST_KERNELS", raising=False)
-    monkeypatch.setattr(kernels, "SOURCE", tmp_path / "kernels.c")
+    monkeypatch.setattr(kernels, "SOURCES", tmp_path / "sources")
     monkeypatch.setattr(kernels, "_load", kernels._load.__wrapped__)
-    kernels.SOURCE.write_text("/* one version */")
+    kernels.SOURCES.mkdir()
+    (kernels.SOURCES / "common.h").write_text("/* one version */")
     assert "were not built" in kernels.absence()
     kernels.library_path().write_bytes(b"no library")
     assert "do not load" in kernels.absence()
-    kernels.SOURCE.write_text("/* the next */")
+    (kernels.SOURCES / "common.h").write_text("/* the next */")
     assert "from another source" in kernels.absence()
     assert kernels.absence().endswith(kernels.REMEDY)
     assert kernels.library() is None

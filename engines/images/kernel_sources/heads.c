@@ -1,262 +1,8 @@
-/* The hot cases of pre- and post-processing. compiled.py and scaling.py check every size before a call.
- * The Python code in fitting.py, inputs.py and engines/tasks/yolo defines what comes out. */
-#include <math.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+/* A detector's head to boxes, for engines/tasks/yolo/compiled_head.py. */
+#include "common.h"
 
-/* Every aarch64 CPU has NEON. On x86 the loader picks a version for the CPU that it finds. */
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define VECTORISED static __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED static
-#endif
-
-enum { BORDER_GREY = 114, OBJECTNESS = 4, BOX_FIELDS = 5 };
-
-typedef uint8_t Bytes16 __attribute__((vector_size(16)));
-
-static inline uint32_t bits_of(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
-static inline float float_of(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
-static inline float lesser(float a, float b) { return a < b ? a : b; }
-static inline float greater(float a, float b) { return a > b ? a : b; }
-static inline float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
-
-/* ---- A picture to a model's size ---- */
-
-enum { STRIP = 16, RUN = 3 * STRIP, WEIGHT_BITS = 22 }; /* Pillow's precision, so that sums round as its do */
-
-static inline uint8_t clamp_byte(int32_t value) { return value < 0 ? 0 : value > 255 ? 255 : value; }
-static inline int64_t fewer(int64_t a, int64_t b) { return a < b ? a : b; }
-
-typedef struct { int32_t first, count, weights[30]; } Taps; /* enough for a bicubic filter that shrinks 7 times */
-
-static double filter_at(double distance, int64_t radius) {
-    const double d = fabs(distance);
-    if (d >= radius) return 0;
-    if (radius == 1) return 1 - d;
-    return d < 1 ? (1.5 * d - 2.5) * d * d + 1 : ((2.5 - 0.5 * d) * d - 4) * d + 2; /* Catmull-Rom */
-}
-
-/* For `count` pixels that cover `from` to `to` of a side. The filter widens as the picture shrinks. */
-static void plan_taps(Taps *taps, int64_t count, float from, float to, int64_t side, int64_t radius) {
-    const double step = (double)(to - from) / count, stretch = step > 1 ? step : 1, narrowing = 1 / stretch;
-    for (int64_t i = 0; i < count; i++, taps++) {
-        const double centre = from + (i + 0.5) * step, start = centre - radius * stretch + 0.5;
-        double weights[sizeof taps->weights / 4], sum = 0;
-        taps->first = start > 0 ? start : 0;
-        taps->count = fewer(centre + radius * stretch + 0.5, side) - taps->first;
-        for (int t = 0; t < taps->count; t++)
-            sum += weights[t] = filter_at((taps->first + t - centre + 0.5) * narrowing, radius);
-        for (int t = 0; t < taps->count; t++)
-            taps->weights[t] = weights[t] / sum * (1 << WEIGHT_BITS) + copysign(0.5, weights[t]);
-    }
-}
-
-/* A weighted sum of runs of bytes that lie `pitch` apart. A run's sums fit in registers. */
-VECTORISED void blend(const uint8_t *restrict in, int64_t pitch, const Taps *taps, uint8_t *restrict out) {
-    typedef int32_t Words8 __attribute__((vector_size(32)));
-    union { int32_t each[RUN]; Words8 eights[RUN / 8]; } sums;
-    for (int i = 0; i < RUN; i++) sums.each[i] = 1 << (WEIGHT_BITS - 1);
-    in += taps->first * pitch;
-    for (int t = 0; t < taps->count; t++, in += pitch)
-#ifdef __x86_64__ /* spelt out, AVX2 widens eight bytes in one step and is twice as fast; NEON would go scalar */
-        for (int i = 0; i < RUN / 8; i++) {
-            const uint8_t *p = in + 8 * i;
-            sums.eights[i] += (Words8){p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]} * taps->weights[t];
-        }
-#else
-        for (int i = 0; i < RUN; i++) sums.each[i] += in[i] * taps->weights[t];
-#endif
-    for (int i = 0; i < RUN; i++) out[i] = clamp_byte(sums.each[i] >> WEIGHT_BITS);
-}
-
-/* 16 x 16 bytes. Interleaving the upper rows with the lower ones four times over transposes them. */
-VECTORISED void transpose(const uint8_t *restrict in, int64_t in_pitch, uint8_t *restrict out, int64_t out_pitch) {
-    Bytes16 rows[5][16];
-    for (int i = 0; i < 16; i++) memcpy(&rows[0][i], in + i * in_pitch, 16);
-#pragma GCC unroll 32
-    for (int n = 0; n < 32; n++) {
-        const Bytes16 a = rows[n / 8][n % 8], b = rows[n / 8][n % 8 + 8];
-#define ZIP(i) a[i], b[i], a[i + 1], b[i + 1], a[i + 2], b[i + 2], a[i + 3], b[i + 3]
-        rows[n / 8 + 1][n % 8 * 2] = (Bytes16){ZIP(0), ZIP(4)};
-        rows[n / 8 + 1][n % 8 * 2 + 1] = (Bytes16){ZIP(8), ZIP(12)};
-    }
-    for (int i = 0; i < 16; i++) memcpy(out + i * out_pitch, &rows[4][i], 16);
-}
-
-/* Scales a box of RGB pixels to height x width, across and then down. `radius` is 1 for bilinear, 2 for bicubic.
- * A strip of rows is turned on its side, so that the pass across also sums whole vectors. Returns -1 without memory. */
-int64_t antialias(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t pitch, float left, float top,
-                  float right, float bottom, int64_t radius, uint8_t *target, int64_t height, int64_t width) {
-    const int64_t wide = (columns + STRIP - 1) / STRIP * RUN, narrow = (width + STRIP - 1) / STRIP * RUN;
-    Taps *across = malloc((width + height) * sizeof(Taps) + 2 * STRIP * wide + (2 * STRIP + rows) * narrow);
-    if (!across) return -1;
-    Taps *down = across + width;
-    uint8_t *strip = (uint8_t *)(down + height), *turned = strip + STRIP * wide, *blended = turned + STRIP * wide;
-    uint8_t *narrowed = blended + STRIP * narrow;
-    memset(strip, 0, narrowed - strip);
-    plan_taps(across, width, left, right, columns, radius);
-    plan_taps(down, height, top, bottom, rows, radius);
-    for (int64_t y = 0; y < rows; y += STRIP) {
-        for (int64_t i = 0; i < fewer(STRIP, rows - y); i++)
-            memcpy(strip + i * wide, pixels + (y + i) * pitch, 3 * columns);
-        for (int64_t x = 0; x < wide; x += STRIP) transpose(strip + x, wide, turned + x * STRIP, STRIP);
-        for (int64_t x = 0; x < width; x++) blend(turned, RUN, across + x, blended + x * RUN);
-        for (int64_t x = 0; x < narrow; x += STRIP)
-            transpose(blended + x * STRIP, STRIP, narrowed + y * narrow + x, narrow);
-    }
-    for (int64_t y = 0; y < height; y++) {
-        for (int64_t x = 0; x < narrow; x += RUN) blend(narrowed + x, narrow, down + y, blended + x);
-        memcpy(target + y * 3 * width, blended, 3 * width);
-    }
-    free(across);
-    return 0;
-}
-
-/* BT.601 with limited range, in 20 bits. `in` holds Y, U and V in a word each; `out` gets R, G, B. */
-VECTORISED void yuv_to_rgb(const uint32_t *restrict in, uint8_t *restrict out, int64_t count) {
-#define FIXED(factor) (int32_t)(factor * (1 << 20))
-    for (int64_t i = 0; i < count; i++) {
-        const int32_t y = (in[i] & 255) - 16, u = (in[i] >> 8 & 255) - 128, v = (in[i] >> 16) - 128;
-        const int32_t grey = (y > 0 ? y : 0) * FIXED(1.164) + FIXED(0.5);
-        out[3 * i] = clamp_byte((grey + FIXED(1.596) * v) >> 20);
-        out[3 * i + 1] = clamp_byte((grey - FIXED(0.813) * v - FIXED(0.391) * u) >> 20);
-        out[3 * i + 2] = clamp_byte((grey + FIXED(2.018) * u) >> 20);
-    }
-}
-
-/* The RGB of the middle `middle` x `middle` pixels of each `step` x `step` of an NV12 frame. */
-int64_t sample_nv12(const uint8_t *frame, int64_t rows, int64_t columns, int64_t step, int64_t middle,
-                    uint8_t *target) {
-    const int64_t first = (step - middle) / 2, width = columns / step * middle;
-    uint32_t *picked = malloc(4 * width);
-    if (!picked) return -1;
-    for (int64_t row = 0; row < rows / step * middle; row++, target += 3 * width) {
-        const int64_t y = row / middle * step + first + row % middle;
-        const uint8_t *luma = frame + y * columns, *chroma = frame + (rows + y / 2) * columns;
-        for (int64_t part = 0; part < middle; part++)
-            for (int64_t i = part, x = first + part; i < width; i += middle, x += step) {
-                uint16_t uv;
-                memcpy(&uv, chroma + (x & ~1), 2);
-                picked[i] = luma[x] | uv << 8; /* little-endian */
-            }
-        yuv_to_rgb(picked, target, width);
-    }
-    free(picked);
-    return 0;
-}
-
-/* ---- Pixels into a model's input ---- */
-
-/* RGB or BGR to R, G, B, 0. Spelt out, since compilers find this one shuffle no other way. */
-VECTORISED void spread(const uint8_t *restrict in, uint8_t *restrict out, int64_t count, int64_t bgr) {
-    const Bytes16 colours = {255, 255, 255, 0, 255, 255, 255, 0, 255, 255, 255, 0, 255, 255, 255, 0};
-    for (; count >= 6; count -= 4, in += 12, out += 16) { /* a load reaches into the sixth pixel */
-        Bytes16 v;
-        memcpy(&v, in, 16);
-#define PIXEL(r, g, b) v[r], v[g], v[b], v[0]
-        v = colours & (bgr ? (Bytes16){PIXEL(2, 1, 0), PIXEL(5, 4, 3), PIXEL(8, 7, 6), PIXEL(11, 10, 9)}
-                           : (Bytes16){PIXEL(0, 1, 2), PIXEL(3, 4, 5), PIXEL(6, 7, 8), PIXEL(9, 10, 11)});
-        memcpy(out, &v, 16);
-    }
-    for (; count > 0; count--, in += 3, out += 4)
-        memcpy(out, (uint8_t[]){in[bgr ? 2 : 0], in[1], in[bgr ? 0 : 2], 0}, 4);
-}
-
-VECTORISED void encode_fp16(const uint8_t *restrict in, uint16_t *restrict out, int64_t count, float gain) {
-    gain *= 0x1p-112f; /* gives the exponent FP16's bias, so that only rounding is left */
-    for (int64_t i = 0; i < count; i++) out[i] = (bits_of(in[i] * gain) + 0x1000) >> 13;
-}
-
-VECTORISED void encode_int8(const uint8_t *restrict in, uint8_t *restrict out, int64_t count, float gain) {
-    for (int64_t i = 0; i < count; i++) {
-        int32_t value = in[i] * gain + 0.5f;
-        out[i] = value < 127 ? value : 127;
-    }
-}
-
-/* For values that no one gain gives. A table holds a channel's stored values, each shifted to its lane. */
-static void look_up(const uint8_t *restrict in, void *restrict out, int64_t count, int64_t fp16,
-                    const uint64_t (*tables)[256]) {
-    for (int64_t i = 0; i < count; i++, in += 4) {
-        const uint64_t word = tables[0][in[0]] | tables[1][in[1]] | tables[2][in[2]];
-        if (fp16) ((uint64_t *)out)[i] = word;
-        else ((uint32_t *)out)[i] = word;
-    }
-}
-
-/* Letterboxes `pixels` through `tables`, or without them times `gain`. The target is never read, and each of its rows
- * is one sequential run of stores. Returns -1 without memory. */
-int64_t write_hwc4(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t bgr, int64_t top, int64_t left,
-                   uint8_t *target, int64_t height, int64_t width, int64_t pitch, int64_t fp16, float gain,
-                   const uint64_t (*tables)[256]) {
-    const int64_t size = (fp16 ? 8 : 4) * width;
-    uint8_t *border = malloc(2 * size + 4 * width);
-    if (!border) return -1;
-    uint8_t *staged = border + size, *picture = staged + size;
-    for (int64_t i = 0; i < 4 * width; i++) picture[i] = i % 4 < 3 ? BORDER_GREY : 0;
-    for (int64_t y = -1; y < height; y++) { /* row -1 is the border, which is encoded once */
-        uint8_t *out = y < 0 ? border : target + y * pitch;
-        if (top <= y && y < top + rows) {
-            spread(pixels + (y - top) * columns * 3, picture + 4 * left, columns, bgr);
-        } else if (y >= 0) {
-            memcpy(out, border, size);
-            continue;
-        }
-        if (tables) {
-            look_up(picture, staged, width, fp16, tables);
-            memcpy(out, staged, size); /* uncached memory wants wide stores */
-        } else if (fp16) {
-            encode_fp16(picture, (uint16_t *)out, 4 * width, gain);
-        } else {
-            encode_int8(picture, out, 4 * width, gain);
-        }
-    }
-    free(border);
-    return 0;
-}
-
-VECTORISED void swap_outer_channels(const uint8_t *restrict in, uint8_t *restrict out, int64_t count) {
-    for (int64_t i = 0; i < 3 * count; i += 3) out[i] = in[i + 2], out[i + 1] = in[i + 1], out[i + 2] = in[i];
-}
-
-/* The same as three bytes a pixel, for a device that normalises them itself. */
-void write_pixels(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t bgr, int64_t top, int64_t left,
-                  uint8_t *target, int64_t height, int64_t width) {
-    uint8_t *written = target;
-    for (int64_t y = 0; y < rows; y++, pixels += 3 * columns) {
-        uint8_t *out = target + 3 * ((top + y) * width + left);
-        memset(written, BORDER_GREY, out - written);
-        if (bgr) swap_outer_channels(pixels, out, columns);
-        else memcpy(out, pixels, 3 * columns);
-        written = out + 3 * columns;
-    }
-    memset(written, BORDER_GREY, target + 3 * height * width - written);
-}
-
-VECTORISED void encode_fp32(const uint32_t *restrict in, float *restrict out, int64_t count, int channel, float gain) {
-    for (int64_t i = 0; i < count; i++) out[i] = (int32_t)(in[i] >> 8 * channel & 255) * gain; /* little-endian */
-}
-
-/* The same into three FP32 planes with no padding, as the pixel times `gain`. */
-int64_t write_planes(const uint8_t *pixels, int64_t rows, int64_t columns, int64_t bgr, int64_t top, int64_t left,
-                     float *target, int64_t height, int64_t width, float gain) {
-    uint32_t *border = malloc(8 * width);
-    if (!border) return -1;
-    uint32_t *picture = border + width;
-    for (int64_t i = 0; i < 2 * width; i++) border[i] = BORDER_GREY * 0x010101;
-    for (int64_t y = 0; y < height; y++) {
-        int inside = top <= y && y < top + rows;
-        if (inside) spread(pixels + (y - top) * columns * 3, (uint8_t *)(picture + left), columns, bgr);
-        for (int channel = 0; channel < 3; channel++)
-            encode_fp32(inside ? picture : border, target + (channel * height + y) * width, width, channel, gain);
-    }
-    free(border);
-    return 0;
-}
-
-/* ---- A YOLO head to boxes ---- */
+enum { OBJECTNESS = 4, BOX_FIELDS = 5 };
+enum { NO_MEMORY = -1, POSITION_OUTSIDE = -2 };
 
 typedef struct { /* [block][y][x][lane] of FP16 (item 2) or FP32 (item 4), with no gap between blocks */
     const uint8_t *memory;
@@ -277,6 +23,8 @@ typedef struct {
     float (*boxes)[4]; /* logits or corners by position, filled only for candidates */
     uint64_t *keys, count; /* a score above the complement of position * classes + class: the greatest is the best */
 } Candidates;
+
+static inline float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 
 static inline float from_fp16(uint16_t half) {
     uint32_t bits = bits_of(float_of((half & 0x7fffu) << 13) * 0x1p112f);
@@ -340,7 +88,7 @@ static int search_level(Candidates *found, const Level *level, int64_t start) {
     const size_t span = (fields + 2 * lanes - 2) / lanes; /* the most blocks that hold one position's fields */
     const size_t copy_size = level->uncached ? level->blocks * block : 0;
     uint32_t *passing = malloc(4 * (level->anchors * area + level->width + fields) + span * pixel + copy_size);
-    if (!passing) return -1;
+    if (!passing) return NO_MEMORY;
     float *values = (float *)passing + level->anchors * area;
     uint8_t *stored = (uint8_t *)(values + level->width + fields), *copy = stored + span * pixel;
     int64_t count = 0;
@@ -365,16 +113,28 @@ static int search_level(Candidates *found, const Level *level, int64_t start) {
     return 0;
 }
 
-static int search_rows(Candidates *found, const int64_t *positions, const uint8_t *logits, int64_t item, int64_t rows) {
-    const int64_t fields = BOX_FIELDS + found->query->classes;
-    float *values = malloc(4 * fields);
-    if (!values) return -1;
-    for (int64_t i = 0; i < rows; i++) {
-        widen(logits + i * fields * item, item, 1, values, fields);
-        consider(found, positions[i], values);
+typedef struct { /* positions of 4 or 8 bytes, and for each a row of logits in FP16 (item 2) or FP32 (item 4) */
+    const uint8_t *positions, *logits;
+    int64_t count, position_item, item;
+} Shortlist;
+
+static int search_rows(Candidates *found, const Shortlist *rows) {
+    const int64_t fields = BOX_FIELDS + found->query->classes, item = rows->item;
+    float *values = malloc(4 * (fields + rows->count));
+    if (!values) return NO_MEMORY;
+    float *objectness = values + fields;
+    int status = 0;
+    widen(rows->logits + OBJECTNESS * item, item, fields, objectness, rows->count);
+    for (int64_t i = 0; i < rows->count && !status; i++) {
+        if (!(objectness[i] > found->query->floor)) continue;
+        const int64_t position = rows->position_item == 4 ? ((const int32_t *)rows->positions)[i]
+                                                          : ((const int64_t *)rows->positions)[i];
+        widen(rows->logits + i * fields * item, item, 1, values, fields);
+        if (0 <= position && position < found->query->positions) consider(found, position, values);
+        else status = POSITION_OUTSIDE;
     }
     free(values);
-    return 0;
+    return status;
 }
 
 static void sift_down(uint64_t *heap, uint64_t count, uint64_t at) {
@@ -435,28 +195,34 @@ static int64_t select_boxes(Candidates *found, float *kept, float (*out)[6]) {
     return visible;
 }
 
-/* Room for the worst case costs nothing: pages that are not touched are never mapped. Free its keys. */
+/* Room for the worst case costs nothing: pages that are not touched are never mapped. */
 static Candidates new_candidates(const Query *query, int64_t rows) {
     const int64_t room = rows * (query->multi_label ? query->classes : 1);
     uint64_t *keys = malloc(8 * room + 16 * query->positions + 24 * query->max_det);
     return (Candidates){query, keys ? (void *)(keys + room) : NULL, keys, 0};
 }
 
-/* Searches the levels, or a shortlist of `rows` positions and their logits. Fills up to max_det rows of `out` with
- * x1, y1, x2, y2, score, class, and returns how many, or -1 without memory. */
-int64_t detect(const Query *query, const Level *levels, int64_t level_count, const int64_t *positions,
-               const uint8_t *logits, int64_t item, int64_t rows, float (*out)[6]) {
-    Candidates found = new_candidates(query, level_count ? query->positions : rows);
-    if (!found.keys) return -1;
-    int64_t status = 0;
+/* Unless the search has failed, fills up to max_det rows of `out` with x1, y1, x2, y2, score, class, and returns how
+ * many. Frees the candidates. */
+static int conclude(Candidates *found, int status, float (*out)[6]) {
+    if (!status) status = select_boxes(found, (float *)(found->boxes + found->query->positions), out);
+    free(found->keys);
+    return status;
+}
+
+int detect_in_levels(const Level *levels, int level_count, const Query *query, float (*out)[6]) {
+    Candidates found = new_candidates(query, query->positions);
+    int status = found.keys ? 0 : NO_MEMORY;
     for (int64_t i = 0, start = 0; i < level_count && !status; i++) {
         status = search_level(&found, levels + i, start);
         start += levels[i].anchors * levels[i].height * levels[i].width;
     }
-    if (rows) status = search_rows(&found, positions, logits, item, rows);
-    if (!status) status = select_boxes(&found, (float *)(found.boxes + query->positions), out);
-    free(found.keys);
-    return status;
+    return conclude(&found, status, out);
+}
+
+int detect_in_shortlist(const Shortlist *rows, const Query *query, float (*out)[6]) {
+    Candidates found = new_candidates(query, rows->count);
+    return conclude(&found, found.keys ? search_rows(&found, rows) : NO_MEMORY, out);
 }
 
 /* ---- An anchor-free head to boxes ---- */
@@ -551,7 +317,7 @@ static int search_grid_level(Candidates *found, const GridLevel *level, int64_t 
     const int64_t area = level->boxes.height * level->boxes.width, box_fields = level->bins ? 4 * level->bins : 4;
     const int64_t gated = level->objectness.memory != NULL, fields = BOX_FIELDS + query->classes + box_fields;
     uint32_t *cells = malloc(4 * (area + 2 * fields) + 2 * CHUNK);
-    if (!cells) return -1;
+    if (!cells) return NO_MEMORY;
     float *logits = (float *)cells + area, *values = logits + BOX_FIELDS + query->classes;
     uint8_t *stored = (uint8_t *)(logits + fields), *copies[3] = {0};
     const int64_t count = passing_cells(parts[1 + gated], gated ? 1 : query->classes, query->floor, cells);
@@ -579,15 +345,13 @@ static int search_grid_level(Candidates *found, const GridLevel *level, int64_t 
     return 0;
 }
 
-/* As `detect`, for a query without geometry. */
-int64_t detect_on_grid(const Query *query, const GridLevel *levels, int64_t level_count, float (*out)[6]) {
+/* For a query without geometry. */
+int detect_on_grid(const GridLevel *levels, int level_count, const Query *query, float (*out)[6]) {
     Candidates found = new_candidates(query, query->positions);
-    int64_t status = found.keys ? 0 : -1;
+    int status = found.keys ? 0 : NO_MEMORY;
     for (int64_t i = 0, start = 0; i < level_count && !status; i++) {
         status = search_grid_level(&found, levels + i, start);
         start += levels[i].boxes.height * levels[i].boxes.width;
     }
-    if (!status) status = select_boxes(&found, (float *)(found.boxes + query->positions), out);
-    free(found.keys);
-    return status;
+    return conclude(&found, status, out);
 }
