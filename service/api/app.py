@@ -1,12 +1,12 @@
-"""The application: its routes behind the middleware."""
+"""The application: its routes, and the middleware in front of them."""
 
 from importlib.metadata import version
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
 
 from service.api import dashboard, deepstack, infer, kserve, metrics, reload, status
 from service.api.collector import Metrics
@@ -25,7 +25,7 @@ _DESCRIPTION = (
 )
 
 
-def create_app(runtime: Runtime, key: ApiKey | None, reloader: Reloader | None = None) -> ASGIApp:
+def create_app(runtime: Runtime, key: ApiKey | None, reloader: Reloader | None = None) -> FastAPI:
     # Swagger's files are served from here, since a robot's network often has no way out.
     app = FastAPIOffline(
         title="Abreast",
@@ -35,10 +35,10 @@ def create_app(runtime: Runtime, key: ApiKey | None, reloader: Reloader | None =
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.runtime = runtime
+    app.state = cast(Any, SimpleNamespace(runtime=runtime))  # Starlette's own is slow to read
     app.state.metrics = Metrics(runtime)
     app.state.history = History(runtime, runtime.request_counts)
-    runtime.listeners += [app.state.metrics.count, app.state.history.record]
+    runtime.ledger.listeners += [app.state.metrics.count, app.state.history.record]
     for module in (infer, deepstack, status, kserve, metrics, dashboard):
         app.include_router(module.router)
     if reloader is not None:
@@ -47,8 +47,11 @@ def create_app(runtime: Runtime, key: ApiKey | None, reloader: Reloader | None =
     app.add_exception_handler(HTTPException, _no_such_route)
     if key is not None:
         _document_key(app)
-    routes = DirectRoutes(app, (infer.router, deepstack.router, kserve.router))
-    return RequestMiddleware(routes, key, runtime.config.server.access_log)
+    return app
+
+
+def behind_middleware(app: FastAPI, key: ApiKey | None, access_log: bool) -> RequestMiddleware:
+    return RequestMiddleware(DirectRoutes(app, (infer.router, deepstack.router, kserve.router)), key, access_log)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -18,16 +18,18 @@ _INFLATED_AT_ONCE = 256 << 10
 async def read_body(http: Request, inference: InferenceRequest) -> Bytes:
     """Waits for the request's turn first, and then starts its deadline. A plain body lands in shared memory."""
     exchange: Exchange = http.scope[EXCHANGE]
-    head, memory = exchange.head, inference.memory
-    if head.length:
-        _check_size(head.length, inference)
-        memory.check(head.length)
-    exchange.on_leaving, memory.on_give_way = inference.abandon, exchange.connection.interrupt
-    await inference.take_turn()
-    if head.length is None:
+    head, memory, connection = exchange.head, inference.memory, exchange.connection
+    if length := head.length:
+        if length > inference.limits.max_body_mb * MEGABYTE:
+            raise _too_large(inference)
+        memory.check(length)
+    exchange.on_leaving, memory.on_give_way, inference.signal = inference.abandon, connection.interrupt, connection
+    if (turn := inference.take_turn()) is not None:
+        await turn
+    if length is None:
         body = await _read_chunked(exchange, inference)
     else:
-        body = memory.new_buffer(head.length)
+        body = memory.new_buffer(length)
         await exchange.read_into(body, memory.hold_written)
     inference.mark_arrival()
     return await _inflate(body, inference) if head.encoding in (b"gzip", b"deflate") else body
@@ -43,12 +45,14 @@ async def _read_chunked(exchange: Exchange, inference: InferenceRequest) -> memo
 
 
 def _check_size(size: int, inference: InferenceRequest) -> None:
-    most_mb = inference.limits.max_body_mb
-    if size > most_mb * MEGABYTE:
-        raise RequestError(
-            "body_too_large",
-            f"The body is over the limit of {most_mb:g} MB. Send a smaller image, or raise limits.max_body_mb.",
-        )
+    if size > inference.limits.max_body_mb * MEGABYTE:
+        raise _too_large(inference)
+
+
+def _too_large(inference: InferenceRequest) -> RequestError:
+    limit = f"{inference.limits.max_body_mb:g} MB"
+    message = f"The body is over the limit of {limit}. Send a smaller image, or raise limits.max_body_mb."
+    return RequestError("body_too_large", message)
 
 
 async def _inflate(body: Bytes, inference: InferenceRequest) -> bytes:

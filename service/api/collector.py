@@ -78,6 +78,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         runtime = self._runtime
+        runtime.ledger.flush()
         about = (self._version, runtime.config.admission.policy, runtime.board.name)
         yield _gauge("info", "The version, the policy and the board.", "version policy board", {about: 1})
         yield _gauge("started", "0 while the models are built and loaded.", "", {(): runtime.started})

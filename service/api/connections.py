@@ -3,12 +3,13 @@
 import asyncio
 import math
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from service.api.exchanges import EXCHANGE, Exchange, reply_head
+from service.api.exchanges import Exchange, last_reply
 from service.api.heads import RequestHead
 from service.api.replies import error_body, error_headers, error_status, json_reply
 from service.api.sockets import SocketReader
@@ -16,6 +17,8 @@ from service.config.schema import LimitsConfig
 from service.runtime.errors import RequestError, client_left, stopping
 
 PROBES = ("/v2/health/live", "/v2/health/ready")
+
+Responders = Callable[[Exchange], Callable[[], Awaitable[None]]]  # what answers each request with one head
 
 _LINGER_S = 1.0  # closing with bytes unread would reset the connection before the client had read its answer
 _LAST_UPLOAD_S = 2.0  # once the server is told to stop
@@ -26,24 +29,22 @@ class HttpConnection(SocketReader):
 
     _over_limit: ClassVar[dict["HttpConnection", None]] = {}  # oldest first
 
-    def __init__(self, limits: LimitsConfig, config: Config, server_state: ServerState, **_: object) -> None:
+    def __init__(
+        self, responders: Responders, limits: LimitsConfig, config: Config, server_state: ServerState, **_: object
+    ) -> None:
         super().__init__()
         self.keeps_alive = True
         self.drained: asyncio.Future[None] | None = None  # while the client is behind with its reading
         self._limits = limits
-        self._app = config.loaded_app
+        self._responders = responders
         self._keep_alive_s = config.timeout_keep_alive
-        self._server_state = server_state
+        self.server_state = server_state
         self._connections: set[Any] = server_state.connections
         self._exchange: Exchange | None = None
         self._is_idle = True  # no byte of the next request has come
         self._give_up_at = time.monotonic() + limits.body_timeout_s  # waiting for bytes
         self._patrol_timer: asyncio.TimerHandle | None = None
         self._timers: list[asyncio.TimerHandle] = []
-
-    @property
-    def common_headers(self) -> list[tuple[bytes, bytes]]:
-        return self._server_state.default_headers
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._connections.add(self)
@@ -84,17 +85,22 @@ class HttpConnection(SocketReader):
             self._timers.append(self.loop.call_later(_LAST_UPLOAD_S, self._end_upload))
 
     async def serve(self) -> None:
-        head = None
+        pending, timeout_s, head = self.pending, self._limits.body_timeout_s, None
         try:
             while self.keeps_alive:
-                while not self.pending:
+                while not pending or (pending[0] in b"\r\n" and not self._skip_line_breaks()):
                     await self.read()
-                self._is_idle, self._give_up_at = False, time.monotonic() + self._limits.body_timeout_s
-                if head is None or not head.take_again(self.pending):
+                self._is_idle, self._give_up_at = False, time.monotonic() + timeout_s
+                if head is None or not head.take_again(pending):
                     head = await self._read_head()
-                exchange = self._exchange = Exchange(self, head)
-                await self._app({**head.scope, EXCHANGE: exchange}, exchange.receive, exchange.send)
+                    exchange = Exchange(self, head)
+                    respond = self._responders(exchange)
+                exchange.begin()
+                self._exchange = exchange
+                await respond()
                 exchange.on_leaving = None
+                if self.drained is not None:
+                    await self.drained
                 if self.has_ended:
                     return
                 if not exchange.is_over:  # the application failed part of the way
@@ -106,9 +112,14 @@ class HttpConnection(SocketReader):
                     await exchange.skip_body()
                 self._exchange = None
                 self._is_idle, self._give_up_at = True, time.monotonic() + self._keep_alive_s
-                if self.pending:  # a client that sends ahead takes turns with the others
+                if pending and self.keeps_alive:  # a client that sends ahead takes turns with the others
                     await asyncio.sleep(0)
-            self.transport.close()
+                    if self.has_ended:
+                        return
+            if pending:
+                self._linger(self.transport.close)
+            else:
+                self.transport.close()
         except RequestError as error:
             self.turn_away(error)
             error.__traceback__ = None
@@ -116,13 +127,21 @@ class HttpConnection(SocketReader):
     def turn_away(self, error: RequestError) -> RequestError:
         """Answers, unless the request has its answer, and ends the connection. Returns what its reader is to raise."""
         if not self.has_ended and not self.transport.is_closing():
-            if self._exchange is None or not self._exchange.has_replied:
+            if self._exchange is None or not self._exchange.status:
                 reply = json_reply(error_body(error), error_status(error), error_headers(error))
-                self.transport.write(reply_head(reply.status_code, reply.raw_headers, closes=True) + reply.body)
-            self.transport.write_eof()
-            self._timers.append(self.loop.call_later(_LINGER_S, self.transport.abort))
-            self._end()
+                self.transport.write(last_reply(reply))
+            self._linger(self.transport.abort)
         return client_left()
+
+    def _linger(self, close: Callable[[], None]) -> None:
+        self.transport.write_eof()
+        self._timers.append(self.loop.call_later(_LINGER_S, close))
+        self._end()
+
+    def _skip_line_breaks(self) -> bool:
+        """Some clients send one after a body. Returns whether more has come."""
+        self.pending[:] = self.pending.lstrip(b"\r\n")
+        return bool(self.pending)
 
     async def _read_head(self) -> RequestHead:
         head = RequestHead()

@@ -43,6 +43,7 @@ async def _news(request: Request) -> Response:
     seen = checked(_Seen, dict(request.query_params))
     news: dict[str, object] = {"started": runtime.started}
     if runtime.started:
+        runtime.ledger.flush()
         history.follow()
         if seen.server != _SERVER_ID:
             seen = _Seen()

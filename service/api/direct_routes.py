@@ -11,11 +11,15 @@ from typing import NoReturn
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.routing import APIRoute
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
+
+from service.api.exchanges import EXCHANGE, Exchange
+
+Route = Callable[[], Awaitable[Response | bytes | None]]  # bytes are the JSON of a 200; None, where it has replied
 
 
 class DirectRoutes:
-    """Takes the POST routes of the routers, whose functions take `request` and, where the path has one, `name`."""
+    """Takes the POST routes of the routers, whose functions take `name`, where the path has one, and `request`."""
 
     def __init__(self, app: FastAPI, routers: Iterable[APIRouter]) -> None:
         self._app = app
@@ -24,20 +28,26 @@ class DirectRoutes:
         self._route_of = lru_cache(maxsize=64)(self._match)
         app.add_exception_handler(Exception, _leave_unanswered)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def find(self, scope: Scope) -> Route:
+        """It may be called for each request that has this head."""
         if scope["method"] == "POST" and (route := self._route_of(scope["path"])):
             answer, scope["path_params"] = route
             scope["app"] = self._app
-            await (await answer(request=Request(scope, receive)))(scope, receive, send)
-        else:  # a request starts outside a task, and FastAPI needs one
-            await asyncio.create_task(self._app(scope, receive, send))
+            return partial(answer, Request(scope))
+        return partial(self._through_fastapi, scope)
 
-    def _match(self, path: str) -> tuple[Callable[..., Awaitable[Response]], dict[str, str]] | None:
+    def _match(self, path: str) -> tuple[Callable[..., Awaitable[Response | bytes]], dict[str, str]] | None:
         for route in self._routes:
             if match := route.path_regex.fullmatch(path):
                 found = match.groupdict()
-                return partial(route.endpoint, name=found["name"]) if found else route.endpoint, found
+                return partial(route.endpoint, found["name"]) if found else route.endpoint, found
         return None
+
+    def _through_fastapi(self, scope: Scope) -> Awaitable[None]:
+        """A request starts outside a task, and FastAPI needs one."""
+        exchange: Exchange = scope[EXCHANGE]
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]  # the exchange leaves out the body
+        return asyncio.create_task(self._app({**scope, "method": method}, exchange.receive, exchange.send))
 
 
 async def _leave_unanswered(request: Request, error: Exception) -> NoReturn:

@@ -1,4 +1,4 @@
-"""One request on a connection, as ASGI sees it: its body and its reply."""
+"""A request's body and its reply."""
 
 import asyncio
 import re
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
+from starlette.responses import Response
 from starlette.types import Message
 
 from service.api.heads import RequestHead, not_http
@@ -17,54 +18,73 @@ if TYPE_CHECKING:
 EXCHANGE = "abreast.exchange"  # in the scope
 
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
+_JSON_HEADERS = b"content-length: %d\r\ncontent-type: application/json\r\n"
+_REPLY = b"%b%b%bx-request-id: %b\r\nx-content-type-options: nosniff\r\n%b\r\n%b"
+_CLOSE = b"connection: close\r\n"
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})(?:[ \t]*;[^\r\n]*)?")
 _MOST_LINE_BYTES = 8 << 10
 _LINES_AT_ONCE = 256  # with other requests served in between
 
 
-def reply_head(status: int, headers: Iterable[tuple[bytes, bytes]], closes: bool) -> bytes:
-    first = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
-    last = b"\r\nconnection: close\r\n\r\n" if closes else b"\r\n\r\n"
-    return first + b"\r\n".join(map(b": ".join, headers)) + last
+def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % (name, value) for name, value in headers])
+
+
+def last_reply(reply: Response) -> bytes:
+    """For a connection that is turned away, which may have made no request."""
+    return b"".join([_STATUS_LINES[reply.status_code], header_lines(reply.raw_headers), _CLOSE, b"\r\n", reply.body])
 
 
 class Exchange:
-    """A body is read here, and never through `receive`, which would copy it twice."""
+    """It serves for each request that repeats its head, from one `begin` to the next.
 
-    on_leaving: Callable[[], None] | None = None
-    has_replied = False  # or has begun to
-    is_over = False  # the reply is whole
-    _unsent = b""
-    _lines = 0
-    _in_trailers = False
-    _listener: "asyncio.Future[None] | None" = None
-    _has_received = False
+    A body is read here, and never through ASGI's `receive`, which would copy it twice.
+    """
 
     def __init__(self, connection: "HttpConnection", head: RequestHead) -> None:
         self.connection = connection
         self.head = head
-        self._unread = head.length or 0  # of the body, or of its present chunk
-        self._has_chunks = head.length is None  # that are still to come
-        self._owes_continue = head.expects_continue
+        self.request_id = b""
+        self.on_leaving: Callable[[], None] | None = None
+        self._omits_body = head.scope["method"] == "HEAD"
+        self._common: list[tuple[bytes, bytes]] | None = None
+        self._common_lines = b""
+        self._start: Message = {}
+        self._listener: asyncio.Future[None] | None = None
+        self._has_received = self._in_trailers = False
+        self._lines = 0
+
+    def begin(self) -> None:
+        length = self.head.length
+        self.status = 0  # until the reply has begun
+        self.is_over = False  # the reply is whole
+        self._unread = length or 0  # of the body, or of its present chunk
+        self._has_chunks = length is None  # that are still to come
+        self._owes_continue = self.head.expects_continue
 
     @property
     def is_uploading(self) -> bool:
         return self._unread > 0 or self._has_chunks
 
-    async def read_into(self, buffer: memoryview, progress: Callable[[int], None]) -> None:
-        """Takes a body of known length. `progress` gets the count of bytes so far, and may raise RequestError."""
+    async def read_into(self, buffer: memoryview, reserve: Callable[[int], int]) -> None:
+        """Takes a body of known length.
+
+        `reserve` gets a count of bytes that the buffer is to hold, returns how many it now may, or raises RequestError.
+        """
         connection, size = self.connection, self._unread
         if self._owes_continue:
             self._invite_body()
         first = connection.pending[:size]
         received = len(first)
-        progress(received)
+        reserved = reserve(received)
         buffer[:received] = first
         del connection.pending[:received]
-        self._unread -= received
-        while self._unread:
-            self._unread -= await connection.read(buffer[size - self._unread :])
-            progress(size - self._unread)
+        self._unread = size - received
+        while received < size:
+            received += await connection.read(buffer[received:])
+            self._unread = size - received
+            if received > reserved:
+                reserved = reserve(received)
 
     async def read_piece(self) -> bytearray:
         """The next bytes of a chunked body, and none at its end."""
@@ -86,8 +106,16 @@ class Exchange:
             else:
                 await self.read_piece()
 
+    def reply(self, reply: Response | bytes) -> None:
+        """Bytes are the JSON of a 200."""
+        if isinstance(reply, bytes):
+            self._begin_reply(200, _JSON_HEADERS % len(reply), reply)
+        else:
+            self._begin_reply(reply.status_code, header_lines(reply.raw_headers), reply.body)
+        self.is_over = True
+
     async def receive(self) -> Message:
-        """For a streaming reply, which listens for the end of its client."""
+        """ASGI's, for a streaming reply, which listens for the end of its client."""
         if not self._has_received:
             self._has_received = True
             return {"type": "http.request"}
@@ -97,21 +125,20 @@ class Exchange:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        """The head goes out with the body's first part, in one write."""
-        connection = self.connection
+        """ASGI's. The head goes out with the body's first part, in one write."""
+        connection, body = self.connection, message.get("body", b"")
         if message["type"] == "http.response.start":
-            headers = message["headers"]
+            self._start = message
+            return
+        if not self.status:
+            headers = self._start["headers"]
             if b"content-length" not in dict(headers):
                 connection.keeps_alive = False  # its end is the end of the body
-            closes = not connection.keeps_alive
-            self._unsent = reply_head(message["status"], connection.common_headers + headers, closes)
-            return
-        if connection.has_ended:
-            return
-        body = b"" if self.head.scope["method"] == "HEAD" else message.get("body", b"")
-        connection.transport.write(self._unsent + body)
-        self._unsent, self._owes_continue = b"", False
-        self.has_replied, self.is_over = True, not message.get("more_body")
+            self._begin_reply(self._start["status"], header_lines(headers), body)
+        elif not connection.has_ended and not self._omits_body:
+            connection.transport.write(body)
+        if not message.get("more_body"):
+            self.is_over, self._has_received = True, False
         if connection.drained is not None:
             await asyncio.shield(connection.drained)
 
@@ -120,6 +147,20 @@ class Exchange:
             self._listener.set_result(None)
         if self.on_leaving is not None:
             self.on_leaving()
+
+    def _begin_reply(self, status: int, headers: bytes, body: bytes | memoryview) -> None:
+        connection, self.status = self.connection, status
+        if self._owes_continue:  # the client may send the body now, or the next request: there is no telling which
+            self._owes_continue = False
+            connection.keeps_alive &= not self.is_uploading
+        if connection.has_ended:
+            return
+        if (common := connection.server_state.default_headers) is not self._common:  # the date, new each second
+            self._common, self._common_lines = common, header_lines(common)
+        first = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        last = b"" if connection.keeps_alive else _CLOSE
+        sent = b"" if self._omits_body else body
+        connection.transport.write(_REPLY % (first, self._common_lines, headers, self.request_id, last, sent))
 
     def _invite_body(self) -> None:
         self._owes_continue = False

@@ -39,8 +39,6 @@ class RequestHead:
     def take(self, received: bytearray) -> bool:
         """Whether the head is whole, in which case it is removed. Call it again with more. Raises RequestError."""
         assert self._parser is not None
-        if not self._parsed:
-            del received[: len(received) - len(received.lstrip(b"\r\n"))]
         end = received.find(_END, max(0, self._parsed - len(_END)))
         size = len(received) if end < 0 else end + len(_END)
         if size > _MOST_HEAD_BYTES:
@@ -85,14 +83,15 @@ class RequestHead:
         assert self._parser is not None
         method, version = self._parser.get_method().decode(), self._parser.get_http_version()
         url, values = httptools.parse_url(self._url), dict(self._headers)
-        coding = values.get(b"transfer-encoding")
-        if method == "CONNECT" or not (coding is None or coding.rpartition(b",")[2].strip().lower() == b"chunked"):
+        codings = [value.lower() for name, value in self._headers if name == b"transfer-encoding"]
+        if method == "CONNECT" or codings not in ([], [b"chunked"]):
             raise ValueError
-        self.length = None if coding else int(values.get(b"content-length", 0))
+        self.length = None if codings else int(values.get(b"content-length", 0))
         self.keeps_alive = version == "1.1" and self._parser.should_keep_alive()
-        self.expects_continue = values.get(b"expect", b"").lower() == b"100-continue"
+        self.expects_continue = version == "1.1" and values.get(b"expect", b"").lower() == b"100-continue"
         self.encoding = values.get(b"content-encoding", b"").lower()
         self.content_type = values.get(b"content-type", b"").lower()
+        path = url.path or b"/"  # an absolute URL may have none
         self.scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},
@@ -100,8 +99,8 @@ class RequestHead:
             "scheme": "http",
             "method": method,
             "root_path": "",
-            "path": unquote(url.path.decode("ascii")),
-            "raw_path": url.path,
+            "path": unquote(path.decode("ascii")),
+            "raw_path": path,
             "query_string": url.query or b"",
             "headers": [header for header in self._headers if header[0] != b"content-length"],
         }

@@ -95,6 +95,7 @@ class History:
             self._latencies[record.model].append(record.ended - record.arrived)
 
     def end_second(self) -> None:
+        self._runtime.ledger.flush()
         length_s = max(1e-3, time.monotonic() - self._second_began)
         second = Second(
             ended_s=round(self.now_s(), 3),

@@ -3,19 +3,20 @@
 import operator
 import time
 from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastapi import APIRouter, Request, Response
+import orjson
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, create_model
 from starlette.datastructures import QueryParams
 
-from engines.core.payloads import Bytes, EncodedImage, Options, Payload, RawFrame
+from engines.core.payloads import Bytes, EncodedImage, Options, PixelFormat, RawFrame
 from engines.tasks.registry import TASKS
 from service.api.bodies import read_body
 from service.api.exchanges import EXCHANGE
 from service.api.parameters import InferParameters, checked
-from service.api.replies import JsonText, documented_errors, dump_json
-from service.api.uploads import unwrap
+from service.api.replies import documented_errors
+from service.api.uploads import may_be_wrapped, unwrap
 from service.models.registry import ServedModel
 from service.runtime.errors import RequestError
 from service.runtime.records import RequestRecord
@@ -77,23 +78,21 @@ def _documented_request() -> dict[str, Any]:
     responses=documented_errors(),
     openapi_extra=_documented_request(),
 )
-async def infer(name: str, request: Request) -> Response:
+async def infer(name: str, request: Request) -> bytes:
     """Takes a JPEG, PNG, WebP, BMP, TIFF or GIF image, or a raw frame, whatever the content type says.
 
     `curl --data-binary @photo.jpg 'http://127.0.0.1:8000/v1/models/yolo/infer?conf=0.4'`
     """
     with InferenceRequest(request.app.state.runtime) as inference:
         model = inference.choose_model(name)
-        if model.plan.image is None:
-            remedy = model.plan.question or f"Use /v2/models/{name}/infer."
-            raise RequestError("bad_tensor", f"{name} takes tensors, not an image. {remedy}")
-        parameters, options = _settings(request.scope["query_string"], model, inference.runtime)
-        inference.prefer(parameters.deadline_ms, parameters.priority)
+        deadline_ms, priority, frame, options = _settings(request.scope["query_string"], model, inference.runtime)
+        inference.prefer(deadline_ms, priority)
         body = await read_body(request, inference)
         # A raw frame's content cannot tell whether it is wrapped: its first pixels may spell anything.
-        if parameters.format is None or request.scope[EXCHANGE].head.content_type.startswith(_WRAPPINGS):
+        if request.scope[EXCHANGE].head.content_type.startswith(_WRAPPINGS) if frame else may_be_wrapped(body):
             body = await _image_in(body)
-        return _answer(await inference.run(_payload(body, parameters), options, as_json=True))
+        payload = RawFrame(body, *frame) if frame else EncodedImage(body)
+        return _answer(await inference.run(payload, options, as_json=True))
 
 
 @router.post(
@@ -103,16 +102,27 @@ async def infer(name: str, request: Request) -> Response:
     responses=documented_errors(),
     openapi_extra=_documented_request(),
 )
-async def detect(request: Request) -> Response:
+async def detect(request: Request) -> bytes:
     """The same as `/v1/models/{name}/infer` for the detector that `/v1/vision/detection` uses: by default the first."""
     return await infer(request.app.state.runtime.default_detector(), request)
 
 
+class _Settings(NamedTuple):
+    deadline_ms: float | None
+    priority: int | None
+    frame: tuple[int, int, PixelFormat] | None
+    options: Options
+
+
 @lru_cache(maxsize=64)  # a client sends the same query with every frame
-def _settings(query_string: bytes, model: ServedModel, runtime: Runtime) -> tuple[InferParameters, Options]:
+def _settings(query_string: bytes, model: ServedModel, runtime: Runtime) -> _Settings:
+    if model.plan.image is None:
+        remedy = model.plan.question or f"Use /v2/models/{model.name}/infer."
+        raise RequestError("bad_tensor", f"{model.name} takes tensors, not an image. {remedy}")
     query = QueryParams(query_string)
-    parameters = checked(InferParameters, {**query, "classes": query.getlist("classes")})
-    return parameters, parameters.options(model, runtime.config.limits)
+    given = checked(InferParameters, {**query, "classes": query.getlist("classes")})
+    frame = (given.width, given.height, given.format) if given.format and given.width and given.height else None
+    return _Settings(given.deadline_ms, given.priority, frame, given.options(model, runtime.config.limits))
 
 
 async def _image_in(body: Bytes) -> Bytes:
@@ -123,13 +133,7 @@ async def _image_in(body: Bytes) -> Bytes:
     return upload.require_image()
 
 
-def _payload(data: Bytes, parameters: InferParameters) -> Payload:
-    if parameters.format and parameters.width and parameters.height:
-        return RawFrame(data, parameters.width, parameters.height, parameters.format)
-    return EncodedImage(data)
-
-
-def _answer(record: RequestRecord) -> Response:
+def _answer(record: RequestRecord) -> bytes:
     assert record.prepare_s is not None and record.run_s is not None and record.finish_s is not None
     # Whole microseconds, since `round` goes through decimal text.
     prepare, run, finish = int(1e6 * record.prepare_s), int(1e6 * record.run_s), int(1e6 * record.finish_s)
@@ -141,5 +145,9 @@ def _answer(record: RequestRecord) -> Response:
         "postprocess": finish / 1000,
         "total": total / 1000,
     }
-    origin = dump_json({"model": record.model, "device": record.device})
-    return JsonText(b'%b,%b,"timing_ms":%b}' % (origin[:-1], record.json[1:-1], dump_json(timing_ms)))
+    return b'%b%b,"timing_ms":%b}' % (_origin(record.model, record.device), record.json[1:-1], orjson.dumps(timing_ms))
+
+
+@lru_cache(maxsize=64)
+def _origin(model: str, device: str) -> bytes:
+    return orjson.dumps({"model": model, "device": device})[:-1] + b","

@@ -6,12 +6,17 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NoReturn
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Scope
 
 from service.api.connections import PROBES
+from service.api.direct_routes import DirectRoutes, Route
 from service.api.error_page import error_page, wants_page
+from service.api.exchanges import EXCHANGE, Exchange
 from service.api.keys import ApiKey, challenge, unauthorized
 from service.api.replies import error_body, error_headers, error_status, json_reply
 from service.runtime.errors import RequestError
@@ -25,64 +30,64 @@ _SAFE_REQUEST_ID = re.compile(rb"[A-Za-z0-9._:-]{1,64}")
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, key: ApiKey | None, access_log: bool) -> None:
-        self._app = app
+    def __init__(self, routes: DirectRoutes, key: ApiKey | None, access_log: bool) -> None:
+        self._routes = routes
         self._key = key
         self._access_log = access_log
         self._request_ids = map(f"{secrets.token_hex(4)}-%d".encode().__mod__, itertools.count(1))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), 0
-        request_id = dict(scope["headers"]).get(b"x-request-id")
-        if request_id is None or not _SAFE_REQUEST_ID.fullmatch(request_id):
-            request_id = next(self._request_ids)
+    def responder(self, exchange: Exchange) -> Callable[[], Awaitable[None]]:
+        """What answers each request with this head. All that depends on the head alone is done here, once."""
+        scope = {**exchange.head.scope, EXCHANGE: exchange}
+        given_id = dict(scope["headers"]).get(b"x-request-id", b"")
+        is_allowed = self._key is None or _check_key(self._key, scope)
+        route = self._routes.find(scope) if is_allowed else _refuse_stranger
+        return partial(self._respond, exchange, route, given_id if _SAFE_REQUEST_ID.fullmatch(given_id) else b"")
 
-        async def send_with_id(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                message["headers"] = [
-                    *message["headers"],
-                    (b"x-request-id", request_id),
-                    (b"x-content-type-options", b"nosniff"),
-                ]
-            await send(message)
-
+    async def _respond(self, exchange: Exchange, route: Route, given_id: bytes) -> None:
+        began = time.monotonic() if self._access_log else 0.0
+        exchange.request_id = given_id or next(self._request_ids)
         try:
-            if self._key is not None:
-                _check_key(self._key, scope)
-            # The routes see a GET, and the exchange leaves out the body.
-            await self._app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send_with_id)
+            reply = await route()
         except RequestError as error:
-            reply, hold_s = error_reply(error, scope), error.hold_s
+            reply, hold_s = error_reply(error, exchange.head.scope), error.hold_s
             error.__traceback__ = None  # its frames hold the body, and lead back to the error
             if hold_s:
                 await asyncio.sleep(hold_s)
-            await reply(scope, receive, send_with_id)
         except asyncio.CancelledError:  # only by a server that will not wait, and has said so to the client
             return
         except Exception:
-            log.exception("a request failed", extra={"fields": {"request_id": request_id.decode()}})
-            if not status:
-                message = f"The server failed on this request. Its log says why, under the id {request_id.decode()}."
-                await error_reply(RequestError("internal", message), scope)(scope, receive, send_with_id)
+            request_id = exchange.request_id.decode()
+            log.exception("a request failed", extra={"fields": {"request_id": request_id}})
+            message = f"The server failed on this request. Its log says why, under the id {request_id}."
+            reply = error_reply(RequestError("internal", message), exchange.head.scope)
+        if reply is not None and not exchange.status:
+            exchange.reply(reply)
         if self._access_log:
-            fields = {
-                "request_id": request_id.decode(),
-                "method": scope["method"],
-                "path": scope["path"][:200],  # never the query, where a key may have been put by mistake
-                "status": status,
-                "ms": round(1000 * (time.monotonic() - began), 2),
-            }
-            log.info("request", extra={"fields": fields})
+            _log_request(exchange, time.monotonic() - began)
 
 
-def _check_key(key: ApiKey, scope: Scope) -> None:
+def _log_request(exchange: Exchange, seconds: float) -> None:
+    fields = {
+        "request_id": exchange.request_id.decode(),
+        "method": exchange.head.scope["method"],
+        "path": exchange.head.scope["path"][:200],  # never the query, where a key may have been put by mistake
+        "status": exchange.status,
+        "ms": round(1000 * seconds, 2),
+    }
+    log.info("request", extra={"fields": fields})
+
+
+def _check_key(key: ApiKey, scope: Scope) -> bool:
+    """Whether the request may go on to its route."""
     if scope["path"] in PROBES or key.is_in(scope["headers"]):
-        return
-    if scope["method"] != "POST" or not scope["path"].startswith(DEEPSTACK_PREFIX):
-        raise unauthorized()
+        return True
     scope[KEY_STILL_OWED] = key
+    return bool(scope["method"] == "POST" and scope["path"].startswith(DEEPSTACK_PREFIX))
+
+
+def _refuse_stranger() -> NoReturn:
+    raise unauthorized()
 
 
 def error_reply(error: RequestError, scope: Scope) -> Response:

@@ -77,17 +77,6 @@ def dump_json(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-class JsonText(Response):
-    """A 200 whose body is written already. Starlette's constructor takes as long as writing it."""
-
-    status_code = 200
-    background = None
-
-    def __init__(self, text: bytes) -> None:
-        self.body = text
-        self.raw_headers = [(b"content-length", b"%d" % len(text)), (b"content-type", b"application/json")]
-
-
 def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(dump_json(value), status, headers, "application/json")
 

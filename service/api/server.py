@@ -20,7 +20,7 @@ import uvloop
 
 from engines.core.errors import AbreastError
 from engines.images.memory import keep_large_buffers
-from service.api.app import create_app
+from service.api.app import behind_middleware, create_app
 from service.api.connections import HttpConnection
 from service.api.keys import ApiKey, load_api_key
 from service.config.schema import Config
@@ -63,10 +63,12 @@ def warn_if_exposed(address: str, key: ApiKey | None) -> None:
 async def _run(config: Config, source: ConfigSource, key: ApiKey | None, listener: socket.socket) -> None:
     runtime = Runtime(config, source.first_origin)
     reloader = Reloader(runtime, source, partial(_key_has_changed, config, key))
+    app = create_app(runtime, key, reloader)
+    middleware = behind_middleware(app, key, config.server.access_log)
     server = _Server(
         uvicorn.Config(
-            create_app(runtime, key, reloader),
-            http=cast(Any, partial(HttpConnection, config.limits)),
+            app,
+            http=cast(Any, partial(HttpConnection, middleware.responder, config.limits)),
             ws="none",
             lifespan="off",
             interface="asgi3",

@@ -14,7 +14,7 @@ log = logging.getLogger("abreast")
 SCRATCH = memoryview(bytearray(256 << 10))  # for all sockets: what is read into it is used at once
 
 _SMALL_READ = SCRATCH[: 4 << 10]  # enough for the headers. Only so much of a body is copied on its way to its buffer
-_FOR_BYTES = object()  # what the coroutine yields to wait for the socket
+_SUSPENDED = object()  # what the coroutine yields where this class itself will resume it
 
 
 class SocketReader(asyncio.BufferedProtocol, ABC):
@@ -65,7 +65,15 @@ class SocketReader(asyncio.BufferedProtocol, ABC):
         if self._is_paused:
             self._read_on()
         self.is_waiting, self._target = True, target
-        return (yield _FOR_BYTES)
+        return (yield _SUSPENDED)
+
+    @types.coroutine
+    def wait(self) -> Generator[object, None, None]:
+        """Until `set`, which runs the coroutine there and then. A future would take another turn of the event loop."""
+        yield _SUSPENDED
+
+    def set(self) -> None:
+        self._resume()
 
     def interrupt(self, error: RequestError) -> None:
         """A `read` that is waiting raises this, and its target is written no more."""
@@ -98,6 +106,6 @@ class SocketReader(asyncio.BufferedProtocol, ABC):
             return
         if awaited is None:  # asyncio.sleep(0)
             self.loop.call_soon(self._resume)
-        elif awaited is not _FOR_BYTES:
+        elif awaited is not _SUSPENDED:
             awaited._asyncio_future_blocking = False  # as a task does
             awaited.add_done_callback(self._wake)

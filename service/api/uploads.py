@@ -42,6 +42,11 @@ class Upload:
         return self.image
 
 
+def may_be_wrapped(body: Bytes) -> bool:
+    """A form and JSON begin with text or a byte order mark. A JPEG and a PNG do not."""
+    return not body or body[0] < 0x80 or body[0] == codecs.BOM_UTF8[0]
+
+
 async def unwrap(body: Bytes) -> Upload:
     if form := _FORM_START.match(body):
         parts, boundary = body[form.start(1) :], bytes(form[2])

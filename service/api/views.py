@@ -158,6 +158,7 @@ def lane_views(runtime: Runtime, snapshot: Snapshot) -> list[LaneView]:
 
 
 def contention_view(runtime: Runtime) -> Contention:
+    runtime.ledger.flush()
     snapshot, found = runtime.snapshot(), runtime.costs.found
     return Contention(
         policy=snapshot.policy,

@@ -6,7 +6,7 @@ Writing there wakes nobody. The front reads it before each decision, and listens
 import ctypes
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 # At a time of `time.monotonic`, which all processes share. PREPARED and FINISHED also say how long the step took.
 PREPARED, QUEUED, STARTED, FINISHED = range(4)  # QUEUED is about to be handed to the driver, behind the job that runs
@@ -38,9 +38,12 @@ class ProgressReader:
         self.fd, self.writing_fd = os.pipe()
         os.set_blocking(self.fd, False)
         self._file = os.fdopen(self.fd, "rb", buffering=0)
+        self._buffer = memoryview(bytearray(_PIPE_BYTES))
 
-    def read(self) -> Iterator[Step]:
-        return _STEP.iter_unpack(self._file.read(_PIPE_BYTES) or b"")
+    def read(self) -> Iterable[Step]:
+        """Use them up before the next call."""
+        count = self._file.readinto(self._buffer)
+        return _STEP.iter_unpack(self._buffer[:count]) if count else ()
 
     def close(self) -> None:
         self._file.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,7 +64,7 @@ class ModelRegistry(Mapping[str, ServedModel]):
 
     def __init__(self) -> None:
         self._models: dict[str, ServedModel] = {}
-        self._requests: Counter[ServedModel] = Counter()
+        self._requests: dict[ServedModel, int] = {}
         self._leaving: dict[ServedModel, asyncio.Event] = {}
 
     def __getitem__(self, name: str) -> ServedModel:
@@ -87,6 +86,7 @@ class ModelRegistry(Mapping[str, ServedModel]):
         before, self._models = self._models, {model.name: model for model in models}
         leaving = [model for name, model in before.items() if self._models.get(name) is not model]
         self._leaving |= {model: asyncio.Event() for model in leaving}
+        self._requests = dict.fromkeys(self._models.values(), 0) | self._requests
         return leaving
 
     async def drain(self, model: ServedModel) -> None:
@@ -95,12 +95,21 @@ class ModelRegistry(Mapping[str, ServedModel]):
             await self._leaving[model].wait()
         del self._leaving[model], self._requests[model]
 
-    def acquire(self, model: ServedModel) -> None:
-        self._requests[model] += 1
+    def with_names(self, text: str) -> str:
+        """For a message of the scheduler, which knows a reloaded model only by its key."""
+        for model in self._requests:
+            text = text.replace(model.key, model.name)
+        return text
+
+    def acquire(self, name: str) -> ServedModel | None:
+        """For one request, until `release`."""
+        if (model := self._models.get(name)) is not None:
+            self._requests[model] += 1
+        return model
 
     def release(self, model: ServedModel) -> None:
         self._requests[model] -= 1
-        if not self._requests[model] and model in self._leaving:
+        if self._leaving and not self._requests[model] and model in self._leaving:
             self._leaving[model].set()
 
 

@@ -27,6 +27,7 @@ class SharedBuffer:
 
     offset: int
     view: memoryview
+    capacity: int
     resident: int  # how much of it may have pages
 
     def region_of(self, part: memoryview) -> Region | None:
@@ -54,10 +55,6 @@ def _address(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
-def _capacity(size: int) -> int:
-    return max(_LEAST_BUFFER_BYTES, 1 << (size - 1).bit_length())
-
-
 class SharedPool:
     """In size classes of powers of two. Buffers are reused, since a fresh page costs more than filling it."""
 
@@ -71,7 +68,7 @@ class SharedPool:
 
     def acquire(self, size: int) -> SharedBuffer:
         """Raises OSError where the file cannot grow."""
-        capacity, resident = _capacity(size), 0
+        capacity, resident = 1 << (size - 1).bit_length() if size > _LEAST_BUFFER_BYTES else _LEAST_BUFFER_BYTES, 0
         if warm := self._warm[capacity]:
             offset, resident = warm.pop()
             self._idle_bytes -= resident
@@ -81,11 +78,11 @@ class SharedPool:
             if self._end + capacity > len(self._whole):
                 self._grow(2 * (self._end + capacity))
             offset, self._end = self._end, self._end + capacity
-        return SharedBuffer(offset, self._whole[offset : offset + size], resident)
+        return SharedBuffer(offset, self._whole[offset : offset + size], capacity, resident)
 
     def release(self, buffer: SharedBuffer) -> None:
         """Call it only once no process will read the buffer again."""
-        capacity, resident = _capacity(len(buffer.view)), max(buffer.resident, len(buffer.view))
+        capacity, resident = buffer.capacity, max(buffer.resident, len(buffer.view))
         self._warm[capacity].append((buffer.offset, resident))
         self._idle_bytes += resident
         while self._idle_bytes > self._most_idle_bytes:

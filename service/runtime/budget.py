@@ -97,12 +97,16 @@ class MemoryClaim:
         self._grow(size, size)
         self._size += size
 
-    def hold_written(self, count: int) -> None:
-        """Of the newest buffer, as it fills: a client that only promises a large body takes no fresh memory."""
+    def hold_written(self, count: int) -> int:
+        """Of the newest buffer, as it fills: a client that only promises a large body takes no fresh memory.
+
+        Returns how much of the buffer is held.
+        """
         buffer = self._buffers[-1]
         if (size := min(max(count, buffer.resident), len(buffer.view))) > self._written:
             self.hold(size - self._written)
             self._written = size
+        return self._written
 
     def hold_decoded(self, size: int, decoders: Hashable, at_once: int) -> None:
         """Until `end_decoding`, for an image that waits for these decoders."""
@@ -121,7 +125,9 @@ class MemoryClaim:
             self._budget.held -= freed
 
     def change_priority(self, priority: int) -> None:
-        if priority != self.priority:
+        if self._level is None:
+            self.priority = priority
+        elif priority != self.priority:
             size = self._size
             self._leave()
             self.priority = priority
@@ -184,7 +190,8 @@ class MemoryClaim:
 
     def _leave(self) -> None:
         if (level := self._level) is not None:
-            self.end_decoding()
+            if self._decode is not None:
+                self.end_decoding()
             level.held -= self._size
             self._budget.held -= self._size
             del level.claims[self]

@@ -32,26 +32,26 @@ class Dispatcher:
         self._ids = itertools.count(1)
         self._in_lanes: dict[int, RequestRecord] = {}
         self._awaiting_grant: set[int] = set()  # of starved lanes: any step of any lane may let them start
-        self._follows_closely = False
+        self._follows_closely = self._owes_decision = False
         self._outbox: dict[str, list[object]] = {}  # by lane, until the next decision: a job goes with its grant
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
-    def submit(self, record: RequestRecord) -> "asyncio.Future[None]":
-        """The future is done once the record has its result or its error. Call `close` after the reply."""
-        settled = record.settled = self._loop.create_future()
+    def submit(self, record: RequestRecord) -> None:
+        """A refusal settles the record at once."""
         self._catch_up()
         if refusal := self._offer(record):
             code = "lane_down" if refusal.reason == "unavailable" else refusal.reason
             _settle(record, RequestError(code, refusal.message, refusal.retry_after_s))
         elif self._drops_late_work and record.deadline < self._timer_at:
             self._set_timer(record.deadline)
-        self._decide()
-        return settled
+        if not self._owes_decision:  # requests that arrive together share one, and one wake-up of each lane
+            self._owes_decision = True
+            self._loop.call_soon(self._decide_if_owed)
 
     def abandon(self, record: RequestRecord) -> None:
         """The client has left, so its work is dropped unless it is already running."""
-        if record.finish_s is None and record.error is None:
+        if not record.is_settled:
             self._catch_up()
             self._withdraw(record, client_left())
             self._decide()
@@ -61,10 +61,9 @@ class Dispatcher:
         self._drop_unless_started(record)
         self._decide()
 
-    def close(self, record: RequestRecord) -> None:
-        if record.finish_s is None:
-            self.abandon(record)
-        else:
+    def note_reply(self, record: RequestRecord) -> None:
+        """For the ledger."""
+        if record.finish_s is not None:
             self._scheduler.completed(record.id, record.ended)
 
     def stop(self) -> None:
@@ -75,14 +74,27 @@ class Dispatcher:
 
     def lane_said(self, news: Iterable[Done | Rejected | Skipped | Starved] = ()) -> None:
         self._catch_up()
+        answered = []
         for message in news:
             if (record := self._in_lanes.get(message.id)) is None:
                 continue
-            if not isinstance(message, Starved):
+            if type(message) is Done and not record.is_settled:
+                del self._in_lanes[message.id]
+                _, answer, record.prepare_s, record.finish_s = message
+                if isinstance(answer, bytes):
+                    record.json = answer
+                else:
+                    record.result = answer
+                record.is_settled = True
+                answered.append(record)
+            elif not isinstance(message, Starved):
                 self._lane_ended(self._in_lanes.pop(message.id), message)
             elif not record.granted:
                 self._awaiting_grant.add(message.id)
         self._decide()
+        for record in answered:  # last, since a sender may go straight on to its next request
+            if record.on_settled is not None:
+                record.on_settled()
 
     def lane_went_down(self, lane: Lane, device_at_fault: bool) -> None:
         self._catch_up()
@@ -143,14 +155,6 @@ class Dispatcher:
         return None
 
     def _lane_ended(self, record: RequestRecord, ending: Done | Rejected | Skipped) -> None:
-        if isinstance(ending, Done) and not record.is_settled:
-            _, answer, record.prepare_s, record.finish_s = ending
-            if isinstance(answer, bytes):
-                record.json = answer
-            else:
-                record.result = answer
-            _settle(record, None)
-            return
         self._scheduler.remove(record.id)
         if record.is_settled:
             return
@@ -163,7 +167,12 @@ class Dispatcher:
         else:
             _settle(record, _too_late(record))
 
+    def _decide_if_owed(self) -> None:
+        if self._owes_decision:
+            self._decide()
+
     def _decide(self) -> None:
+        self._owes_decision = False
         grants, drops, wake_at = self._scheduler.decide()
         for job in grants:
             record = self._in_lanes[job]
@@ -227,11 +236,12 @@ class Dispatcher:
         self._outbox.setdefault(record.device, []).append(message)
 
 
-def _settle(record: RequestRecord, error: RequestError | None) -> None:
-    assert record.settled is not None
-    record.error = error
-    if not record.settled.done():
-        record.settled.set_result(None)
+def _settle(record: RequestRecord, error: RequestError) -> None:
+    """With an error. Its sender is woken later, since the dispatcher or the budget may be in the middle of a change."""
+    if not record.is_settled:
+        record.error, record.is_settled = error, True
+        if record.on_settled is not None:
+            asyncio.get_running_loop().call_soon(record.on_settled)
 
 
 def _too_late(record: RequestRecord) -> RequestError:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from service.runtime.errors import RequestError
 
-_ARRIVALS_A_PASS = 4  # of the event loop. Between two passes the lanes are heard and answers are written
+_ARRIVALS_A_PASS = 8  # of the event loop. Between two passes the lanes are heard and answers are written
+_REFILL_AT = 4  # places left. To refill them in every pass would cost each request a callback
 _WAIT_SHARE = 0.25  # of a deadline. The rest is for the upload, the queue and the work
 # Of the front's time, the refusals of one priority get what other requests leave of the first share, or the second.
 _BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.25, 0.1
@@ -29,15 +30,14 @@ class Intake:
 
     def enter(self, priority: int, deadline_s: float) -> "asyncio.Future[None] | None":
         """None where the request may go on at once. Otherwise the future ends in its turn, or with a refusal."""
-        loop = asyncio.get_running_loop()
         if not self._places:
-            turn = loop.create_future()
+            turn = asyncio.get_running_loop().create_future()
             give_up = time.monotonic() + _WAIT_SHARE * deadline_s
             heapq.heappush(self._waiting, (priority, next(self._order), give_up, turn))
             return turn
-        if self._places == _ARRIVALS_A_PASS:
-            loop.call_soon(self._next_pass)
         self._places -= 1
+        if self._places == _REFILL_AT:
+            asyncio.get_running_loop().call_soon(self._next_pass)
         return None
 
     def _next_pass(self) -> None:
@@ -54,7 +54,7 @@ class Intake:
             else:
                 self._places -= 1
                 turn.set_result(None)
-        if self._places < _ARRIVALS_A_PASS:
+        if self._places <= _REFILL_AT:
             asyncio.get_running_loop().call_soon(self._next_pass)
 
 

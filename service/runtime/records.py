@@ -1,6 +1,6 @@
 """What is known of a request on its way through admission and a lane."""
 
-import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,7 +22,7 @@ _OUTCOME_BY_CODE: dict[str, Outcome] = {
 
 @dataclass(eq=False, slots=True)
 class RequestRecord:
-    """Times are seconds of `time.monotonic`. Listeners get it when the request has ended."""
+    """Times are seconds of `time.monotonic`. The ledger gets it when the request has ended."""
 
     model: str
     arrived: float
@@ -51,12 +51,8 @@ class RequestRecord:
     json: bytes = b""  # `as_json`, in place of the result: an object with `image` and the task's own keys
     error: RequestError | None = None
 
-    settled: "asyncio.Future[None] | None" = None
-
-    @property
-    def is_settled(self) -> bool:
-        """Its client has had an answer or has left, though a lane may still hold the job."""
-        return self.settled is not None and self.settled.done()
+    is_settled: bool = False  # it has its result or its error, though a lane may still hold the job
+    on_settled: Callable[[], None] | None = None
 
     @property
     def outcome(self) -> Outcome:

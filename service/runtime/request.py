@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable
 from types import TracebackType
+from typing import Protocol
 
 from engines.core.errors import InputError
 from engines.core.payloads import EncodedImage, Options, Payload, RawFrame, Tensors
@@ -20,6 +22,13 @@ from service.runtime.runtime import Runtime
 log = logging.getLogger("abreast")
 
 
+class Signal(Protocol):
+    """As much of `asyncio.Event` as a request uses."""
+
+    def set(self) -> None: ...
+    def wait(self) -> Awaitable[object]: ...
+
+
 class InferenceRequest:
     """Leave the `with` block once the result is passed on: that ends the deadline, frees the bytes and counts it.
 
@@ -34,6 +43,7 @@ class InferenceRequest:
         self.runtime = runtime
         self.limits = runtime.config.limits
         self.memory = MemoryClaim(runtime.budget, LOWEST_PRIORITY)
+        self.signal: Signal | None = None  # for a sender that has a quicker way to wait for the result
         self._arrived = time.monotonic()
         self._waited_s = 0.0
         self._deadline_s = self.limits.body_timeout_s
@@ -45,33 +55,33 @@ class InferenceRequest:
         return self
 
     def __exit__(self, kind: object, raised: BaseException | None, trace: TracebackType | None) -> None:
-        runtime, now, model, record = self.runtime, time.monotonic(), self._model, self._record
+        runtime, model, record = self.runtime, self._model, self._record
         error = None if raised is None else _as_request_error(raised)
         if record is not None:
-            record.ended = now
-            runtime.dispatcher.close(record)
+            if not record.is_settled:
+                runtime.dispatcher.abandon(record)
             record.error = record.error or error
         elif model is not None and error is not None:
-            record = RequestRecord(model.name, self._arrived, now, self.memory.priority, ended=now, error=error)
+            record = RequestRecord(model.name, self._arrived, time.monotonic(), self.memory.priority, error=error)
         self.memory.on_give_way = None
         self.memory.release()
-        runtime.refusal_pacer.count_request(now)
         if record is not None:
-            for listener in runtime.listeners:
-                listener(record)
+            record.ended = time.monotonic() if self._record else record.deadline
+            runtime.ledger.add(record)
             # A raised error leads back here through its traceback; the cycle would keep the body until a collection.
-            record.error = record.result = None
+            record.error = record.result = record.on_settled = None
         if model is not None:
             runtime.models.release(model)
-        if error is not None and error.code in REFUSAL_CODES:
-            error.hold_s = runtime.refusal_pacer.hold_s(self.memory.priority, now)
-        if error is not None and isinstance(raised, InputError | MemoryError):
-            raise error from None
+        if error is not None:
+            if error.code in REFUSAL_CODES:
+                error.message = runtime.models.with_names(error.message)
+                error.hold_s = runtime.refusal_pacer.hold_s(self.memory.priority, time.monotonic())
+            if isinstance(raised, InputError | MemoryError):
+                raise error from None
 
     def choose_model(self, name: str) -> ServedModel:
         """The request has the model's deadline and priority, unless `prefer` then gives others."""
-        model = self._model = self.runtime.model(name)
-        self.runtime.models.acquire(model)
+        model = self._model = self.runtime.models.acquire(name) or self.runtime.refuse_model(name)
         self._deadline_s = model.deadline_s
         self.memory.change_priority(model.config.priority)
         return model
@@ -82,11 +92,15 @@ class InferenceRequest:
         if priority:
             self.memory.change_priority(priority)
 
-    async def take_turn(self) -> None:
-        """Before the work of receiving a payload. The wait counts against the deadline."""
-        if (turn := self.runtime.intake.enter(self.memory.priority, self._deadline_s)) is not None:
-            await turn
-            self._waited_s = time.monotonic() - self._arrived
+    def take_turn(self) -> Awaitable[None] | None:
+        """Before the work of receiving a payload. None where it may go on at once."""
+        turn = self.runtime.intake.enter(self.memory.priority, self._deadline_s)
+        return None if turn is None else self._wait_for(turn)
+
+    async def _wait_for(self, turn: Awaitable[None]) -> None:
+        """The wait counts against the deadline."""
+        await turn
+        self._waited_s = time.monotonic() - self._arrived
 
     def mark_arrival(self) -> None:
         """The deadline counts from now, and not from this object's making."""
@@ -112,7 +126,11 @@ class InferenceRequest:
         record.options, record.as_json = pack_options(options), as_json
         self._record, dispatcher = record, self.runtime.dispatcher
         memory.on_give_way = lambda _: dispatcher.drop_unless_started(record)
-        await dispatcher.submit(record)
+        dispatcher.submit(record)
+        if not record.is_settled:
+            signal = self.signal or asyncio.Event()
+            record.on_settled = signal.set
+            await signal.wait()
         if record.error is not None:
             raise record.error
         return record

@@ -4,10 +4,11 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import NoReturn
 
 from engines.core.errors import AbreastError
 from engines.images import kernels
@@ -32,7 +33,7 @@ from service.runtime.dispatcher import Dispatcher
 from service.runtime.errors import RequestError
 from service.runtime.intake import Intake, RefusalPacer
 from service.runtime.lane_set import LaneSet
-from service.runtime.records import RequestRecord
+from service.runtime.ledger import Ledger
 from service.telemetry.board import read_board, read_heat
 from service.telemetry.heat import Heat
 from service.telemetry.memory_load import BandwidthReading, MemoryLoad
@@ -71,8 +72,8 @@ class Runtime:
         self.request_counts = RequestCounts(config.models)
         self.bandwidth = BandwidthReading(None, "none", "The counter has not been read yet.")
         self.heat = Heat()
-        # They hear of each request to a known model, as it ends.
-        self.listeners: list[Callable[[RequestRecord], None]] = [self.request_counts.count]
+        self.ledger = Ledger()  # of each request to a known model
+        self.ledger.listeners += [self.request_counts.count, lambda each: self.refusal_pacer.count_request(each.ended)]
         self._tasks = BackgroundTasks()
         self._retiring: set[asyncio.Task[None]] = set()
         self._closing = ExitStack()
@@ -98,6 +99,7 @@ class Runtime:
             self.scheduler, self.lanes, self._progress, drops_late_work=admission.policy != "fifo"
         )
         self._closing.callback(self.dispatcher.stop)
+        self.ledger.listeners.append(self.dispatcher.note_reply)
         self._switch(self.config, placements, labels, choose_profile(placements, self.board))
         for chore in (self._follow_bandwidth(), self._follow_heat(), self._follow_board()):
             self._tasks.start(chore)
@@ -158,8 +160,9 @@ class Runtime:
             raise RequestError("starting", message, retry_after_s=1)
 
     def model(self, name: str) -> ServedModel:
-        if self.started and (model := self.models.get(name)):
-            return model
+        return self.models.get(name) or self.refuse_model(name)
+
+    def refuse_model(self, name: str) -> NoReturn:
         known = self.models if self.started else self.config.models
         if name in known:
             self.require_started()
@@ -210,6 +213,7 @@ class Runtime:
 
     async def _retire(self, model: ServedModel) -> None:
         await self.models.drain(model)
+        self.ledger.flush()
         self.scheduler.remove_model(model.key)
         await self._lane_set.unload([model.key])
         for each in model.placements:  # last, since its key counts as taken until then

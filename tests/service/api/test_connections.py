@@ -1,6 +1,7 @@
 """Clients that use HTTP in less usual ways."""
 
 import asyncio
+import http.client
 import itertools
 import re
 import socket
@@ -57,6 +58,12 @@ def test_a_chunked_body_is_followed_by_the_next_request_whether_it_is_read_or_re
         post(b"Transfer-Encoding: chunked\r\n"),
         post(b"Content-Length: 1\r\n"),
         b"POST /v2 HTTP/1.1\r\nTransfer-Encoding: gzip\r\n\r\n",
+        b"POST /v2 HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
+        b"POST /v2 HTTP/1.1\r\nTransfer-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
+        b"POST /v2 HTTP/1.1\r\nContent-Length: 1, 1\r\n\r\nx",
+        b"POST /v2 HTTP/1.1\r\nContent-Length : 1\r\n\r\nx",
+        b"POST /v2 HTTP/1.1\r\nA: b\r\n Content-Length: 1\r\n\r\nx",
+        b"POST /v2 HTTP/1.1\nContent-Length: 1\n\nx",
         "GET /å HTTP/1.1\r\n\r\n".encode(),
     ],
     ids=itertools.count(),
@@ -73,6 +80,38 @@ def test_a_head_serves_again_only_if_nothing_but_the_length_differs():
     assert (head.take_again(again), head.length, again) == (True, 345, b"body")
     changes = [(b"/a", b"/b"), (b": k", b": x"), (b"12", b"+1"), (b"12", b""), (b"12", b"1\r\nA: 2"), (b"k\r\n", b"k")]
     assert not any(head.take_again(bytearray(first.replace(*change))) for change in changes)
+
+
+def test_an_absolute_url_needs_no_path(server):
+    assert b"<title>" in all_replies(server, b"GET http://localhost HTTP/1.0\r\n\r\n")
+
+
+def test_a_body_is_invited_only_where_it_will_be_read(server):
+    asking = post(b"Expect: 100-continue\r\n").removesuffix(PICTURE)
+    with socket.create_connection(server.address, timeout=60) as connection, connection.makefile("rb") as file:
+        for _ in range(2):
+            connection.sendall(asking)
+            assert file.readline() + file.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
+            connection.sendall(PICTURE)
+            assert file.readline().startswith(b"HTTP/1.1 200")
+            file.read(int(http.client.parse_headers(file)["content-length"]))
+        connection.sendall(asking.replace(b"shapes", b"nothing"))
+        refusal = file.read()
+    # Its next bytes could be the body or a request, so the client is told to use the connection no more.
+    assert refusal.startswith(b"HTTP/1.1 404") and b"connection: close" in refusal
+    old_client = asking.replace(b"HTTP/1.1", b"HTTP/1.0") + PICTURE
+    assert all_replies(server, old_client).startswith(b"HTTP/1.1 200")
+
+
+def test_requests_with_one_head_have_their_own_ids(server):
+    replies = all_replies(server, post() * 2 + post(b"X-Request-Id: mine\r\n") * 2 + post(b"Connection: close\r\n"))
+    first, second, *given, last = re.findall(rb"x-request-id: (\S+)", replies)
+    assert given == [b"mine"] * 2 and len({first, second, last}) == 3
+
+
+def test_the_last_reply_survives_what_the_client_sent_after_it(server):
+    replies = all_replies(server, post(b"Connection: close\r\n") + post() * 50)
+    assert replies.count(b'"blue disc"') == 1
 
 
 def test_a_tunnel_is_refused(server):
@@ -94,15 +133,18 @@ def test_head_is_get_without_the_body(server):
 
 
 @asynccontextmanager
-async def connected(app, body_timeout_s=60):
+async def connected(app, body_timeout_s=60, responder=None):
     """The protocol on one end of a socket pair, with no keep-alive time."""
-    config = uvicorn.Config(app, interface="asgi3", log_config=None, proxy_headers=False, timeout_keep_alive=0.01)
-    config.load()
+    config = uvicorn.Config(app, log_config=None, timeout_keep_alive=0.01)
     limits, state = LimitsConfig(body_timeout_s=body_timeout_s), ServerState()
     ours, client = socket.socketpair()
+
+    def through_asgi(exchange):
+        return lambda: app(exchange.head.scope, exchange.receive, exchange.send)
+
     with client:
         transport, protocol = await asyncio.get_running_loop().create_unix_connection(
-            lambda: HttpConnection(limits, config, state), sock=ours
+            lambda: HttpConnection(responder or through_asgi, limits, config, state), sock=ours
         )
         yield protocol, client
         transport.abort()
@@ -142,6 +184,36 @@ def test_a_connection_that_is_idle_after_an_early_refusal_is_closed():
             assert not protocol.transport.is_closing()
             client.sendall(b"x")
             await until(protocol.transport.is_closing)
+
+    uvloop.run(scenario())
+
+
+def test_a_line_break_after_a_request_begins_no_other():
+    async def scenario():
+        async with connected(replying(1), body_timeout_s=0.05) as (_, client):
+            client.sendall(GET + b"\r\n")
+            return await asyncio.to_thread(client.makefile("rb").read)
+
+    assert re.findall(rb"HTTP/1.1 (\d+)", uvloop.run(scenario())) == [b"200"]
+
+
+def test_pipelined_requests_wait_while_their_client_does_not_read():
+    async def scenario():
+        begun = []
+
+        def responder(exchange):
+            async def respond():
+                begun.append(exchange)
+                exchange.reply(bytes(1 << 20))
+
+            return respond
+
+        async with connected(None, responder=responder) as (protocol, client):
+            client.sendall(GET * 5)
+            await until(lambda: protocol.drained)
+            await asyncio.sleep(0.05)
+            assert len(begun) == 1
+            assert (await asyncio.to_thread(client.makefile("rb").read)).count(b"HTTP/1.1 200") == 5
 
     uvloop.run(scenario())
 
@@ -194,4 +266,4 @@ def test_a_reply_of_unknown_length_ends_with_its_connection():
             client.sendall(GET * 2)
             return await asyncio.to_thread(client.makefile("rb").read)
 
-    assert uvloop.run(scenario()).endswith(b"text/plain\r\nconnection: close\r\n\r\none two")
+    assert uvloop.run(scenario()).endswith(b"\r\nconnection: close\r\n\r\none two")

@@ -12,6 +12,7 @@ from service.config.schema import Config
 from service.models.defaults.embedded import SHAPES_MODEL
 from service.runtime.counts import RequestCounts
 from service.runtime.errors import RequestError
+from service.runtime.ledger import Ledger
 from service.runtime.records import RequestRecord
 from service.runtime.runtime import Runtime
 from service.telemetry.heat import Heat
@@ -23,7 +24,9 @@ class Past:
 
     def __init__(self):
         scheduler = SimpleNamespace(snapshot=lambda: SimpleNamespace(own_gbps=3.0))
-        self.runtime = SimpleNamespace(bandwidth=BandwidthReading(None, "none"), scheduler=scheduler, heat=Heat())
+        self.runtime = SimpleNamespace(
+            bandwidth=BandwidthReading(None, "none"), scheduler=scheduler, heat=Heat(), ledger=Ledger()
+        )
         self.request_counts = RequestCounts(["yolo", "resnet"])
         self.history = History(self.runtime, self.request_counts)
 
@@ -102,8 +105,8 @@ def test_no_listener_keeps_a_record():
         runtime = Runtime(Config.model_validate({"models": {"yolo": {"path": SHAPES_MODEL}}}))
         create_app(runtime, None)
         record = Watched("yolo", 0, 1, 1, device="gpu", started=0.1, run_s=0.1, prepare_s=0.1, finish_s=0.1, ended=0.5)
-        for listener in runtime.listeners:
-            listener(record)
+        runtime.ledger.add(record)
+        runtime.ledger.flush()
         return runtime, weakref.ref(record)
 
     _, reference = asyncio.run(end_one())

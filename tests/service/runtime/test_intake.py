@@ -18,8 +18,8 @@ def test_a_crowd_enters_by_priority_and_those_who_waited_too_long_are_refused():
             except RequestError as error:
                 entered.append(error.code)
 
-        await asyncio.gather(*(arrive(number, 2, 600) for number in range(10)), arrive("", 2, 0), arrive("a", 1, 600))
-        assert entered == [0, 1, 2, 3, "a", 4, 5, 6, 7, 8, 9, "deadline"]
+        await asyncio.gather(*(arrive(number, 2, 600) for number in range(14)), arrive("", 2, 0), arrive("a", 1, 600))
+        assert entered == [*range(8), "a", *range(8, 14), "deadline"]
         await asyncio.sleep(0)
         await asyncio.sleep(0)
         assert intake.enter(2, 1) is None

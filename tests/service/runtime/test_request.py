@@ -49,6 +49,7 @@ def test_a_request_is_answered_counted_and_gives_its_memory_back():
             assert raised.value.code == "unsupported_image"
             with pytest.raises(ZeroDivisionError):
                 await boxes_found(runtime, "a", chosen=lambda: 1 / 0)
+            runtime.ledger.flush()
             assert runtime.request_counts.outcomes["a"] == {"on_time": 1, "invalid": 1, "failed": 1}
             assert runtime.budget.held == 0
 
@@ -92,5 +93,17 @@ def test_the_profile_stays_in_use_for_the_models_that_stay(tmp_path, monkeypatch
             assert estimates.solo[b] == profiled.solo[Replica("b", "cpu:0")]
             assert "a@cpu:0 has changed" in runtime.costs.found.stale_reason
             assert "the measurements of b stay in use" in runtime.costs.found.stale_reason
+
+    asyncio.run(scenario())
+
+
+def test_a_refusal_calls_a_reloaded_model_by_its_name():
+    async def scenario():
+        async with running("a") as runtime:
+            await runtime.serve_models(config_of(a={"deadline_ms": 0.01}))
+            assert runtime.models["a"].key != "a"
+            with pytest.raises(RequestError) as raised:
+                await boxes_found(runtime, "a")
+            assert raised.value.message.startswith("a needs about")
 
     asyncio.run(scenario())
