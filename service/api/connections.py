@@ -4,14 +4,13 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from uvicorn import Config
 from uvicorn.server import ServerState
 
 from service.api.exchanges import Exchange, last_reply
 from service.api.heads import RequestHead
-from service.api.replies import error_body, error_headers, error_status, json_reply
 from service.api.sockets import SocketReader
 from service.config.schema import LimitsConfig
 from service.runtime.errors import RequestError, client_left, stopping
@@ -20,20 +19,23 @@ PROBES = ("/v2/health/live", "/v2/health/ready")
 
 Responders = Callable[[Exchange], Callable[[], Awaitable[None]]]  # what answers each request with one head
 
-_LINGER_S = 1.0  # closing with bytes unread would reset the connection before the client had read its answer
+LINGER_S = 1.0  # closing with bytes unread would reset the connection before the client had read its answer
 _LAST_UPLOAD_S = 2.0  # once the server is told to stop
+
+
+def no_room(most: int) -> RequestError:
+    message = f"The server has its limit of {most} connections. Reuse connections, or raise limits.max_connections."
+    return RequestError("connections", message, retry_after_s=1)
 
 
 class HttpConnection(SocketReader):
     """HTTP/1.1, as uvicorn's protocol. Its own spends a task, three timers and two copies of the body on a request."""
 
-    _over_limit: ClassVar[dict["HttpConnection", None]] = {}  # oldest first
-
-    def __init__(
-        self, responders: Responders, limits: LimitsConfig, config: Config, server_state: ServerState, **_: object
-    ) -> None:
+    def __init__(self, responders: Responders, limits: LimitsConfig, config: Config, server_state: ServerState) -> None:
         super().__init__()
         self.keeps_alive = True
+        self.is_over_limit = False  # then it may only ask for one health check
+        self.on_lost: Callable[[HttpConnection], None] | None = None
         self.drained: asyncio.Future[None] | None = None  # while the client is behind with its reading
         self._limits = limits
         self._responders = responders
@@ -49,24 +51,18 @@ class HttpConnection(SocketReader):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._connections.add(self)
         super().connection_made(transport)
-        most = self._limits.max_connections
-        if len(self._connections) - len(self._over_limit) <= most:
+        if self.is_over_limit:
+            self._timers.append(self.loop.call_later(LINGER_S, self.turn_away, no_room(self._limits.max_connections)))
+        else:
             self._patrol(None, math.inf)
-            return
-        # It is heard out, since it may be a probe. Where there is no room even for that, the oldest such one goes.
-        self._over_limit[self] = None
-        self._timers.append(self.loop.call_later(_LINGER_S, self._turn_away_for_room))
-        if len(self._over_limit) > most:
-            oldest = next(iter(self._over_limit))
-            del self._over_limit[oldest]
-            oldest.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.discard(self)
-        self._over_limit.pop(self, None)
         for timer in filter(None, (self._patrol_timer, *self._timers)):
             timer.cancel()
         self._end()
+        if self.on_lost is not None:
+            self.on_lost(self)
 
     def pause_writing(self) -> None:
         self.drained = self.loop.create_future()
@@ -128,14 +124,13 @@ class HttpConnection(SocketReader):
         """Answers, unless the request has its answer, and ends the connection. Returns what its reader is to raise."""
         if not self.has_ended and not self.transport.is_closing():
             if self._exchange is None or not self._exchange.status:
-                reply = json_reply(error_body(error), error_status(error), error_headers(error))
-                self.transport.write(last_reply(reply))
+                self.transport.write(last_reply(error))
             self._linger(self.transport.abort)
         return client_left()
 
     def _linger(self, close: Callable[[], None]) -> None:
         self.transport.write_eof()
-        self._timers.append(self.loop.call_later(_LINGER_S, close))
+        self._timers.append(self.loop.call_later(LINGER_S, close))
         self._end()
 
     def _skip_line_breaks(self) -> bool:
@@ -147,9 +142,9 @@ class HttpConnection(SocketReader):
         head = RequestHead()
         while not head.take(self.pending):
             await self.read()
-        if self in self._over_limit:
+        if self.is_over_limit:
             if head.scope["path"] not in PROBES:
-                raise self._no_room()
+                raise no_room(self._limits.max_connections)
             self.keeps_alive = False
         self.keeps_alive &= head.keeps_alive
         return head
@@ -176,7 +171,7 @@ class HttpConnection(SocketReader):
             return
         if self.is_waiting and now >= self._give_up_at:
             self._give_up()
-        delay_s = min(timeout_s, self._keep_alive_s, self._give_up_at - now if self._give_up_at > now else _LINGER_S)
+        delay_s = min(timeout_s, self._keep_alive_s, self._give_up_at - now if self._give_up_at > now else LINGER_S)
         self._patrol_timer = self.loop.call_later(
             max(delay_s, 0.001), self._patrol, (unsent, self._give_up_at), stuck_at
         )
@@ -190,11 +185,3 @@ class HttpConnection(SocketReader):
             "Send it faster, or raise limits.body_timeout_s."
         )
         self.turn_away(RequestError("too_slow", message))
-
-    def _turn_away_for_room(self) -> None:
-        self.turn_away(self._no_room())
-
-    def _no_room(self) -> RequestError:
-        most = self._limits.max_connections
-        message = f"The server has its limit of {most} connections. Reuse connections, or raise limits.max_connections."
-        return RequestError("connections", message, retry_after_s=1)

@@ -10,7 +10,9 @@ from starlette.responses import Response
 from starlette.types import Message
 
 from service.api.heads import RequestHead, not_http
+from service.api.replies import error_body, error_headers, error_status, json_reply
 from service.api.sockets import SCRATCH
+from service.runtime.errors import RequestError
 
 if TYPE_CHECKING:
     from service.api.connections import HttpConnection
@@ -30,8 +32,9 @@ def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     return b"".join([b"%b: %b\r\n" % (name, value) for name, value in headers])
 
 
-def last_reply(reply: Response) -> bytes:
+def last_reply(error: RequestError) -> bytes:
     """For a connection that is turned away, which may have made no request."""
+    reply = json_reply(error_body(error), error_status(error), error_headers(error))
     return b"".join([_STATUS_LINES[reply.status_code], header_lines(reply.raw_headers), _CLOSE, b"\r\n", reply.body])
 
 

@@ -17,13 +17,15 @@ from urllib.parse import quote
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from engines.core.errors import AbreastError
 from engines.images.memory import keep_large_buffers
+from service.api.acceptor import Acceptor
 from service.api.app import behind_middleware, create_app
-from service.api.connections import HttpConnection
+from service.api.connections import HttpConnection, Responders
 from service.api.keys import ApiKey, load_api_key
-from service.config.schema import Config
+from service.config.schema import Config, LimitsConfig
 from service.models.defaults.embedded import SHAPES_PICTURE
 from service.models.selection import ConfigSource
 from service.runtime.errors import stopping
@@ -38,6 +40,22 @@ _DRAIN_LIMIT_S = 60
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, responders: Responders, limits: LimitsConfig, listener: socket.socket) -> None:
+        timeouts: dict[str, Any] = {"timeout_keep_alive": _KEEP_ALIVE_S, "timeout_graceful_shutdown": _DRAIN_LIMIT_S}
+        super().__init__(
+            uvicorn.Config(app, ws="none", lifespan="off", log_config=None, server_header=False, **timeouts)
+        )
+        new_connection = partial(HttpConnection, responders, limits, self.config, self.server_state)
+        self._start_accepting = partial(Acceptor, listener, limits.max_connections, new_connection)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        self._acceptor = self._start_accepting()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._acceptor.close()
+        await super().shutdown()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would raise the signal again after draining, and the exit status would not be 0."""
@@ -45,7 +63,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(source: ConfigSource) -> None:
-    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # else a line for each malformed request
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     logging.getLogger("python_multipart").setLevel(logging.ERROR)
     key = load_api_key(source.first.server.api_key_file)
     config = _within_open_files(source.first)
@@ -65,21 +83,7 @@ async def _run(config: Config, source: ConfigSource, key: ApiKey | None, listene
     reloader = Reloader(runtime, source, partial(_key_has_changed, config, key))
     app = create_app(runtime, key, reloader)
     middleware = behind_middleware(app, key, config.server.access_log)
-    server = _Server(
-        uvicorn.Config(
-            app,
-            http=cast(Any, partial(HttpConnection, middleware.responder, config.limits)),
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_DRAIN_LIMIT_S,
-        )
-    )
+    server = _Server(app, middleware.responder, config.limits, listener)
 
     def on_signal() -> None:
         log.info("Stopping at once" if server.should_exit else "Finishing admitted work, then stopping")
@@ -90,7 +94,7 @@ async def _run(config: Config, source: ConfigSource, key: ApiKey | None, listene
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.begin)
     # HTTP comes first, so that the liveness probe answers during a build of minutes.
-    http = asyncio.create_task(server.serve([listener]))
+    http = asyncio.create_task(server.serve())
     models = asyncio.create_task(_run_models(runtime, _url(listener)))
     try:
         await asyncio.wait([http, models], return_when=asyncio.FIRST_COMPLETED)
@@ -149,7 +153,7 @@ def _url(listener: socket.socket) -> str:
 
 def _within_open_files(config: Config) -> Config:
     """Raises the limit on open files. Where it cannot, allows fewer connections, or no lane could start again."""
-    wanted = 2 * config.limits.max_connections + _SPARE_FILES  # as many again may be on their way to a refusal
+    wanted = 2 * config.limits.max_connections + _SPARE_FILES  # as many again may be health checks beyond the limit
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
         soft = wanted if hard < 0 else min(wanted, hard)

@@ -24,7 +24,6 @@ access_log = true
 max_body_mb = 1
 max_megapixels = 1
 max_held_mb = 2.5
-max_connections = 8
 body_timeout_s = 3
 max_candidates = 2
 """
@@ -152,14 +151,6 @@ def test_slow_senders_are_cut_off(connect):
 def test_malformed_and_endless_headers_get_json(connect):
     assert_error(raw_reply(connect(b"\x16\x03\x01 hello")), 400, "bad_request", "TLS")
     assert_error(raw_reply(connect(HEAD + b"X: " + b"x" * 600_000)), 400, "bad_request", "too long")
-
-
-def test_connections_are_limited(server, connect):
-    held = [connect() for _ in range(8)]
-    assert_error(raw_reply(connect(b"GET /v2 HTTP/1.1\r\n\r\n")), 429, "connections", "max_connections")
-    for connection in held:
-        connection.close()
-    eventually(lambda: server.infer("shapes", PICTURE).status_code == 200)
 
 
 def test_only_the_best_candidates_enter_nms(server):

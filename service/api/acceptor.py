@@ -1,0 +1,131 @@
+"""New connections: the front takes them while it has room, and refusers' processes turn the others away."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from service.api.connections import LINGER_S, PROBES, HttpConnection, no_room
+from service.api.exchanges import last_reply
+from service.api.refuser import RefuserSpec
+from service.processes.child import ChildProcess, describe_exit
+
+log = logging.getLogger("abreast")
+
+_ACCEPTS_A_PASS = 16  # of the event loop. libuv takes one, and under load the others would wait for seconds
+_CORES_A_REFUSER, _MOST_REFUSERS = 4, 4
+_RETRY_S = 1.0
+
+
+class Acceptor:
+    """The refusers start when a connection first finds no room."""
+
+    def __init__(self, listener: socket.socket, most: int, new_connection: Callable[[], HttpConnection]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._listener = listener
+        self._most = most
+        self._new_connection = new_connection
+        self._within_limit: set[HttpConnection] = set()
+        self._over_limit: set[HttpConnection] = set()
+        self._adoptions: set[asyncio.Task[None]] = set()
+        self._refusers: list[ChildProcess] = []
+        self._is_open, self._is_full = True, False
+        self._full_fd, self._fill_fd = os.pipe()  # holds a byte while the refusers are to accept
+        self._probes, self._refusers_probes = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        for each in (listener, self._probes, self._refusers_probes):
+            each.setblocking(False)
+        self._loop.add_reader(self._probes.fileno(), self._take_probe)
+        self._listen()
+
+    async def close(self) -> None:
+        """Closes the port. Returns once every accepted connection is known to the server."""
+        self._is_open = False
+        with ExitStack() as closing:
+            for each in (self._listener, self._probes, self._refusers_probes):
+                self._loop.remove_reader(closing.enter_context(each).fileno())
+            for refuser in list(self._refusers):
+                self._stop(refuser)
+        os.close(self._full_fd)
+        os.close(self._fill_fd)
+        await asyncio.gather(*self._adoptions)
+
+    def _listen(self) -> None:
+        if self._is_open:
+            if self._is_full:
+                self._is_full = False
+                os.read(self._full_fd, 1)
+            self._loop.add_reader(self._listener.fileno(), self._on_waiting)
+
+    def _on_waiting(self) -> None:
+        try:
+            if len(self._within_limit) < self._most:
+                self._accept()
+            else:
+                self._start_refusers()
+        except OSError as error:
+            log.error("New connections must wait, since the server is short of memory or files: %s", error)
+            self._loop.remove_reader(self._listener.fileno())
+            self._loop.call_later(_RETRY_S, self._listen)
+        if self._refusers and len(self._within_limit) >= self._most and not self._is_full:
+            self._is_full = True
+            self._loop.remove_reader(self._listener.fileno())
+            os.write(self._fill_fd, b".")
+
+    def _accept(self) -> None:
+        with suppress(BlockingIOError, ConnectionError):
+            for _ in range(min(_ACCEPTS_A_PASS, self._most - len(self._within_limit))):
+                self._adopt(self._listener.accept()[0], self._within_limit)
+
+    def _take_probe(self) -> None:
+        for fd in socket.recv_fds(self._probes, 1, 1)[1]:
+            os.set_inheritable(fd, False)
+            if len(self._over_limit) < self._most:
+                self._adopt(socket.socket(fileno=fd), self._over_limit).is_over_limit = True
+            else:
+                os.close(fd)
+
+    def _adopt(self, accepted: socket.socket, among: set[HttpConnection]) -> HttpConnection:
+        connection = self._new_connection()
+        connection.on_lost = self._forget
+        among.add(connection)
+        self._adoptions.add(task := self._loop.create_task(self._connect(connection, accepted)))
+        task.add_done_callback(self._adoptions.discard)
+        return connection
+
+    async def _connect(self, connection: HttpConnection, accepted: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(lambda: connection, accepted)
+        except OSError:
+            accepted.close()
+            self._forget(connection)
+
+    def _forget(self, connection: HttpConnection) -> None:
+        self._over_limit.discard(connection)
+        if connection in self._within_limit:
+            self._within_limit.remove(connection)
+            if self._is_full and self._is_open:  # while there is a queue, the refusers go on without a break
+                with suppress(OSError):
+                    self._accept()
+            if len(self._within_limit) == self._most - 1:
+                self._listen()
+
+    def _start_refusers(self) -> None:
+        fds = self._listener.fileno(), self._full_fd, self._refusers_probes.fileno()
+        starts = tuple(f"{method} {path}".encode() for method in ("GET", "HEAD") for path in PROBES)
+        spec = RefuserSpec(*fds, starts, last_reply(no_room(self._most)), self._most, LINGER_S)
+        while len(self._refusers) < min(_MOST_REFUSERS, -(-len(os.sched_getaffinity(0)) // _CORES_A_REFUSER)):
+            self._refusers.append(refuser := ChildProcess("service.api.refuser", fds))
+            refuser.send(spec)
+            self._loop.add_reader(refuser.connection.fileno(), self._on_lost, refuser)
+
+    def _on_lost(self, refuser: ChildProcess) -> None:
+        self._stop(refuser)
+        log.error("A process that refuses connections %s.", describe_exit(refuser.process.returncode))
+        self._loop.call_later(_RETRY_S, self._listen)  # the next connection that finds no room starts another
+
+    def _stop(self, refuser: ChildProcess) -> None:
+        self._loop.remove_reader(refuser.connection.fileno())
+        self._refusers.remove(refuser)
+        refuser.stop()
