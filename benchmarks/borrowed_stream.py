@@ -19,7 +19,7 @@ class BorrowingEngine(GpuEngine):
 
     def submit(self, slot: Slot) -> None:
         for _ in range(self.runs - 1):
-            with self._on_device():
+            with self._on_device:
                 self._runs[slot].enqueue()
         super().submit(slot)
 

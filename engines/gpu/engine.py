@@ -2,13 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from engines.core.engine import Engine, Shortlist, Slot
-from engines.core.errors import DeviceFault, DeviceUnavailable
+from engines.core.errors import DeviceUnavailable
 from engines.core.plan import Artifact
+from engines.gpu.context import Context
 from engines.gpu.driver import CudaError, import_pycuda
 from engines.gpu.manifest import SCORE_COLUMN, Manifest
 from engines.gpu.memory import Mirror
@@ -63,12 +63,8 @@ class GpuEngine(Engine):
         self._cuda = cuda = import_pycuda()
         self._cleanup = ExitStack()
         self._submitted: deque[Slot] = deque()
-        self._unusable: str | None = None
-        try:
-            self._context = cuda.Device(0).retain_primary_context()
-        except cuda.Error as error:
-            raise DeviceUnavailable(f"CUDA cannot open the GPU ({error}). Free some of its memory.") from error
-        with self._on_device(), ExitStack() as cleanup:
+        self._on_device = Context(cuda)
+        with self._on_device, ExitStack() as cleanup:
             self._compute = self._open_stream()
             cleanup.callback(self._compute.close)
             self._copies = self._open_stream()
@@ -101,7 +97,7 @@ class GpuEngine(Engine):
         if slot in self._submitted or len(self._submitted) == self.queue_depth:
             raise ValueError("Wait for a submitted slot first.")
         slot.shortlist = None
-        with self._on_device():
+        with self._on_device:
             self._copies.upload(run.inputs)
             self._copies.record(run.copied)
             self._compute.follow(run.copied)
@@ -114,7 +110,7 @@ class GpuEngine(Engine):
         if not self._submitted or self._submitted[0] is not slot:
             raise ValueError("Wait for the slots in the order in which they were submitted.")
         run = self._runs[self._submitted.popleft()]
-        with self._on_device():
+        with self._on_device:
             self._compute.wait(run.done)
             if run.shortlist is None:
                 return
@@ -127,29 +123,10 @@ class GpuEngine(Engine):
             self._copies.wait(run.copied)
 
     def close(self) -> None:
-        if self._unusable is not None:
+        if self._on_device.unusable is not None:
             return
-        with self._on_device():
+        with self._on_device:
             self._compute.synchronize()
             self._copies.synchronize()
             self._cleanup.close()
-        self._unusable = "The GPU engine is closed."
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        """The context is current only during a call, so engines in one thread never depend on each other's order,
-        and PyCUDA, which aborts a process that ends with a current context, has no cause to."""
-        if self._unusable is not None:
-            raise DeviceFault(self._unusable)
-        try:
-            self._context.push()
-            try:
-                yield
-            finally:
-                self._context.pop()
-        except (self._cuda.Error, CudaError) as error:
-            self._unusable = (
-                f"The GPU failed ({error}). Its process must start again; "
-                "if that repeats, check the free memory and the kernel's log (dmesg)."
-            )
-            raise DeviceFault(self._unusable) from error
+        self._on_device.unusable = "The GPU engine is closed."

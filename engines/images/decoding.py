@@ -41,7 +41,6 @@ JPEG_SCALES = {
     8: cv2.IMREAD_REDUCED_COLOR_8,
     4: cv2.IMREAD_REDUCED_COLOR_4,
     2: cv2.IMREAD_REDUCED_COLOR_2,
-    1: cv2.IMREAD_COLOR,
 }
 UPRIGHT: dict[int, Callable[[Array], Array]] = {
     1: lambda pixels: pixels,
@@ -55,7 +54,7 @@ UPRIGHT: dict[int, Callable[[Array], Array]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Picture:
     """An upright image. After a reduced decode it has fewer pixels than its width and height say."""
 
@@ -79,9 +78,12 @@ def decode_image(data: Bytes, needed_scale: Callable[[int, int], float] | None =
         _jpeg_pixels(data, header, JPEG_SCALES[8])  # Pillow converts CMYK more exactly, but overlooks missing rows
         return _decode_with_pillow(data, header)
     width, height = (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
-    scale = needed_scale(width, height) if needed_scale else 1
-    flags = next((flag for divisor, flag in JPEG_SCALES.items() if divisor * scale <= 1), cv2.IMREAD_COLOR)
-    return Picture(UPRIGHT[header.orientation](_jpeg_pixels(data, header, flags)), width, height, bgr=True)
+    flags = cv2.IMREAD_COLOR
+    if needed_scale:
+        scale = needed_scale(width, height)
+        flags = next((flag for divisor, flag in JPEG_SCALES.items() if divisor * scale <= 1), flags)
+    pixels = _jpeg_pixels(data, header, flags)
+    return Picture(pixels if header.orientation == 1 else UPRIGHT[header.orientation](pixels), width, height, bgr=True)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -100,7 +102,9 @@ def _jpeg_pixels(data: Bytes, header: JpegHeader, flags: int) -> Array:
         pixels = _imdecode(data, header, end, JPEG_LOOKAHEAD, flags)
         # An earlier marker, such as the start of a camera's next frame, has the same effect. Looking for one takes
         # time, so it waits for a grey corner.
-        if pixels is not None and (header.components == 4 or pixels[-1, -1].tolist() == [128] * 3):
+        if pixels is not None and (
+            header.components == 4 or pixels.item(-1) == pixels.item(-2) == pixels.item(-3) == 128
+        ):
             marker = JPEG_MARKER.search(data, header.scan_start)
             if marker and marker.start() < end:
                 pixels = _imdecode(data, header, marker.start(), JPEG_LOOKAHEAD, flags)

@@ -19,7 +19,7 @@ MAX_NEAREST_SIDE = 32767  # INTER_NEAREST_EXACT counts in 16.16 bits
 _PADDED = ("letterbox", "top_left")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FittedImage:
     """The part of a model's input that the picture covers. The border of a letterbox is not stored."""
 

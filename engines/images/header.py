@@ -23,6 +23,7 @@ JPEG_SEGMENT = struct.Struct(">HH")  # its marker and its length
 JPEG_MARKERS = frozenset(range(0xFF01, 0xFFFF)) - frozenset(range(0xFFD0, 0xFFD8))
 JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 JPEG_SEQUENTIAL, JPEG_PROGRESSIVE = (0xC0, 0xC1), (0xC2,)
+JPEG_IGNORED = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFE0, *range(0xFFE2, 0xFFFF)))  # tables and most metadata
 JPEG_SCAN, JPEG_APP1 = 0xDA, 0xE1
 TIFF_WIDTH, TIFF_HEIGHT, TIFF_ORIENTATION, TIFF_TILE_WIDTH, TIFF_TILE_HEIGHT = 256, 257, 274, 322, 323
 TIFF_INTEGERS = {1: "B", 3: "H", 4: "I", 16: "Q"}
@@ -108,6 +109,9 @@ def _read_jpeg(data: Bytes) -> JpegHeader:
     filler = []
     for _ in range(MAX_ENTRIES):
         marker, length = JPEG_SEGMENT.unpack_from(data, offset)
+        if marker in JPEG_IGNORED:
+            offset += 2 + length
+            continue
         if marker not in JPEG_MARKERS:
             if (found := JPEG_MARKER.search(data, offset, offset + filler_left + 2)) is None:
                 raise damaged("jpeg", "it is truncated within its header")

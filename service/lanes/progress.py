@@ -7,6 +7,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Iterable
+from itertools import starmap
 
 # At a time of `time.monotonic`, which all processes share. PREPARED and FINISHED also say how long the step took.
 PREPARED, QUEUED, STARTED, FINISHED = range(4)  # QUEUED is about to be handed to the driver, behind the job that runs
@@ -29,6 +30,9 @@ class ProgressWriter:
     def report(self, at: float, kind: int, job: int, seconds: float = 0.0) -> None:
         """It fails only once the front has gone, which ends the lane anyway."""
         self._write(self._fd, _STEP.pack(at, kind, job, seconds), _STEP.size)
+
+    def report_together(self, steps: list[Step]) -> None:
+        self._write(self._fd, b"".join(starmap(_STEP.pack, steps)), _STEP.size * len(steps))
 
 
 class ProgressReader:

@@ -38,6 +38,11 @@ class WorkItem:
 _by_urgency, _by_rank = attrgetter("urgency"), attrgetter("rank")
 
 
+def _has_slot_for(item: WorkItem) -> bool:
+    """The last slot is kept for a granted job, which would otherwise wait behind held ones for ever."""
+    return len(item.model.free_slots) > (not item.granted)
+
+
 @dataclass(slots=True)
 class _ModelQueue:
     waiting: list[WorkItem] = field(default_factory=list)  # by urgency
@@ -111,11 +116,10 @@ class WorkQueue:
     def next_for_host(self) -> WorkItem | None:
         """The job to prepare or, where it is prepared, to load."""
         best = None
-        for model, queue in self._queues.items():
-            if queue.to_load and model.free_slots:
+        for queue in self._queues.values():
+            if queue.to_load:
                 item = queue.to_load[0]
-                # The last slot is kept for a granted job, which would otherwise wait behind held ones for ever.
-                if (item.granted or len(model.free_slots) > 1) and (best is None or item.rank < best.rank):
+                if _has_slot_for(item) and (best is None or item.rank < best.rank):
                     best = item
             if queue.to_prepare and (first := self._next_to_prepare(queue)):
                 best = first if best is None or first.rank < best.rank else best
@@ -130,14 +134,23 @@ class WorkQueue:
             self._queues[item.model].to_load.remove(item)
             item.slot = item.model.free_slots.pop()
 
-    def put_back(self, item: WorkItem) -> None:
+    def offer_slot(self, item: WorkItem) -> None:
+        """To a job that has just been prepared, so that its thread loads the pixels while they are in its cache."""
+        if not item.dropped and _has_slot_for(item):
+            to_load = self._queues[item.model].to_load
+            if not to_load or item.rank < to_load[0].rank:
+                item.slot = item.model.free_slots.pop()
+
+    def put_back(self, item: WorkItem, *, from_decoder: bool) -> None:
         item.in_hand = False
-        if item.slot is None:
+        if from_decoder:
             self.decoding.remove(item.job.priority)
-            if not item.dropped:
+            if item.dropped:
+                return
+            if item.slot is None:
                 bisect.insort(self._queues[item.model].to_load, item, key=_by_rank)
-                if not item.granted:
-                    self._unasked.append(item)
+            if not item.granted:
+                self._unasked.append(item)
 
     def release_slot(self, item: WorkItem) -> None:
         if item.slot is not None:

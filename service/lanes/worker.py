@@ -132,11 +132,11 @@ class Worker:
                     self._idle_hosts.wake_all()
                 elif not isinstance(message, Grant | Drop):
                     self._pass_on(message)
-            self._wake_those_with_work()
+            if self._idle_device.can_wake and self._work.next_for_device():
+                self._idle_device.wake()
+            self._wake_a_host()
 
-    def _wake_those_with_work(self) -> None:
-        if self._idle_device.can_wake and self._work.next_for_device():
-            self._idle_device.wake()
+    def _wake_a_host(self) -> None:
         if self._idle_hosts.can_wake and (self._work.ran or self._work.next_for_host()):
             self._idle_hosts.wake()
 
@@ -155,13 +155,10 @@ class Worker:
     def _serve_host(self) -> None:
         while step := self._await_host_work():
             action, item = step
-            self._on_host(action, item)
+            self._watchdog.host_step_started()
+            action(item)
+            self._watchdog.host_step_finished()
             del step, item  # an idle thread must not keep a frame alive
-
-    def _on_host(self, action: Callable[[WorkItem], None], item: WorkItem) -> None:
-        self._watchdog.host_step_started()
-        action(item)
-        self._watchdog.host_step_finished()
 
     def _await_host_work(self) -> tuple[Callable[[WorkItem], None], WorkItem] | None:
         with self._lock:
@@ -176,29 +173,31 @@ class Worker:
                 else:
                     self._idle_hosts.wait()
                     continue
-                self._wake_those_with_work()
+                self._wake_a_host()
                 return step
         return None
 
     def _advance(self, item: WorkItem) -> None:
-        """Prepares the job or, where it has been given a slot, loads it."""
-        began, ending = self._clock(), None
+        """Prepares the job unless it is prepared, and loads it if there is a slot for it."""
+        began, ending, processor, decodes = self._clock(), None, item.model.processor, item.slot is None
         try:
-            if item.slot is None:
-                item.prepared = item.model.processor.prepare(payload_of(item.job.payload, self._memory))
-            else:
-                item.model.processor.load(item.prepared, item.slot, item.options)
+            if decodes:
+                item.prepared = processor.prepare(payload_of(item.job.payload, self._memory))
+                with self._lock:
+                    self._work.offer_slot(item)
+            if item.slot is not None:
+                processor.load(item.prepared, item.slot, item.options)
         except Exception as error:
             ending = _rejection(item, error)
         now = self._clock()
         item.prepare_s += now - began
-        if ending is None and item.slot is None:
+        if ending is None and decodes:
             self._progress.report(now, PREPARED, item.job.id, item.prepare_s)
         with self._lock:
             was_dropped = item.dropped
             if ending is not None and not was_dropped:
                 self._end_unrun(item, ending)
-            self._work.put_back(item)
+            self._work.put_back(item, from_decoder=decodes)
             if item.dropped:
                 self._work.release_slot(item)
                 if was_dropped:
@@ -230,7 +229,7 @@ class Worker:
                 item = self._work.next_for_device()
                 if item is not None and item.job.deadline < self._clock():
                     self._end_unrun(item, Skipped(item.job.id))
-                    self._wake_those_with_work()
+                    self._wake_a_host()
                     continue
                 # Two engines have separate queues in the driver, which would run them in any order, or at once.
                 has_room = current is None or (
@@ -242,7 +241,7 @@ class Worker:
                     self._running.append(item)
                     self._ask_if_starved()
                     if self._own_to_finish is None:
-                        self._wake_those_with_work()
+                        self._wake_a_host()
                     return self._submit
                 if self._own_to_finish is not None:
                     return self._finish_own
@@ -265,6 +264,7 @@ class Worker:
         # Said first: should the job crash the process, the front must know not to try it elsewhere.
         if len(self._running) == 1:
             self._start(item, self._clock())
+            self._progress.report(item.started, STARTED, item.job.id)
         else:
             self._progress.report(self._clock(), QUEUED, item.job.id)
         try:
@@ -276,7 +276,6 @@ class Worker:
     def _start(self, item: WorkItem, now: float) -> None:
         item.started = now
         self._watchdog.device_started(item.model.run_s)
-        self._progress.report(now, STARTED, item.job.id)
 
     def _collect(self) -> None:
         item, ending = self._running[0], None
@@ -288,13 +287,14 @@ class Worker:
         now = self._clock()
         self._watchdog.device_finished()
         item.model.note_run(now - item.started)
-        if ending is None:
-            self._progress.report(now, FINISHED, item.job.id, now - item.started)
-        else:
-            self._channel.send(ending)
         self._running.popleft()
+        steps = [(now, FINISHED, item.job.id, now - item.started)] if ending is None else []
+        if ending is not None:
+            self._channel.send(ending)
         if self._running:
             self._start(self._running[0], now)
+            steps.append((now, STARTED, self._running[0].job.id, 0.0))
+        self._progress.report_together(steps)
         if ending is None and self._can_finish_here(item):
             self._own_to_finish = item
             return
@@ -303,7 +303,7 @@ class Worker:
                 self._work.ran.append(item)
             else:
                 self._work.release_slot(item)
-            self._wake_those_with_work()
+            self._wake_a_host()
 
     def _can_finish_here(self, item: WorkItem) -> bool:
         """Whether, to judge by the last job like it, that is over before the device needs its thread again."""
@@ -318,9 +318,11 @@ class Worker:
     def _finish_own(self) -> None:
         item, self._own_to_finish = self._own_to_finish, None
         assert item is not None
-        self._on_host(self._finish, item)
+        self._watchdog.host_step_started()
+        self._finish(item)
+        self._watchdog.host_step_finished()
         with self._lock:
-            self._wake_those_with_work()
+            self._wake_a_host()
 
 
 def _rejection(item: WorkItem, error: Exception) -> Rejected:
