@@ -41,11 +41,12 @@ from service.telemetry.hardware import describe_hardware
 from tests.scenes import shapes_table
 from tests.servers import Server, serving
 
-GENERATORS = 4
+GENERATORS = 8  # four could not send ten times the capacity
 CLIENTS = 32  # of all generators together
 SECONDS = 3
 LOADS = (0.8, 2, 10)  # times the capacity
 DEADLINE_MS = 100
+PROBES = 10
 
 
 def device_limit(build_config: BuildConfig, home: Path, timing_cache: Path | None) -> float:
@@ -106,13 +107,16 @@ def capacity(server: Server, pool: Executor, messages: list[Message], limit: flo
 
 
 def probe_s(server: Server) -> float:
-    """The time that a liveness probe takes on a new connection, in the middle of a run."""
-    time.sleep(SECONDS / 2)
-    began = time.monotonic()
-    with socket.create_connection(server.address, timeout=30) as connection:
-        connection.sendall(b"GET /v2/health/live HTTP/1.0\r\n\r\n")
-        assert connection.recv(12).endswith(b"200")
-    return time.monotonic() - began
+    """The longest that a liveness probe takes on a new connection, during a run."""
+    times = []
+    for _ in range(PROBES):
+        time.sleep(SECONDS / PROBES)
+        began = time.monotonic()
+        with socket.create_connection(server.address, timeout=30) as connection:
+            connection.sendall(b"GET /v2/health/live HTTP/1.0\r\n\r\n")
+            assert connection.recv(12).endswith(b"200")
+        times.append(time.monotonic() - began)
+    return max(times)
 
 
 def decode_ms(jpegs: list[bytes]) -> float:
@@ -126,9 +130,11 @@ def decode_ms(jpegs: list[bytes]) -> float:
 def overload(server: Server, pool: Executor, messages: list[Message], per_second: float) -> None:
     for load in LOADS:
         arguments = server.url, messages, load * per_second / GENERATORS, SECONDS, DEADLINE_MS / 1000
+        before = own_cpu_seconds(server.process.pid)
         with ThreadPoolExecutor(1) as prober:
             probe = prober.submit(probe_s, server)
             replies, busy = together(pool, flood, *arguments)
+        front = (own_cpu_seconds(server.process.pid) - before) / SECONDS
         on_time = [each for each in replies if each.status == 200 and each.latency_s <= DEADLINE_MS / 1000]
         goodput = sum(each.at <= SECONDS for each in on_time) / SECONDS
         target = f" Target 85% {verdict(goodput >= 0.85 * per_second)}." if load == LOADS[-1] else ""
@@ -137,9 +143,10 @@ def overload(server: Server, pool: Executor, messages: list[Message], per_second
         refusals_ms = [1000 * each.latency_s for each in replies if each.status == 429] or [0]
         print(
             f"  {load:>4}x: {len(replies) / SECONDS:.0f} offered, {sent / SECONDS:.0f} sent and {goodput:.0f} on time "
-            f"a second, {goodput / per_second:.0%} of capacity.{target} {statuses}; "
-            f"the median refusal took {statistics.median(refusals_ms):.0f} ms, and a probe {probe.result():.2f} s; "
-            f"generator {busy:.0%}",
+            f"a second, {goodput / per_second:.0%} of capacity.{target} {statuses}, "
+            f"{statuses.get(200, 0) - len(on_time)} of them late; "
+            f"the median refusal took {statistics.median(refusals_ms):.0f} ms, "
+            f"and the slowest probe {1000 * probe.result():.0f} ms; front {front:.0%}, generator {busy:.0%}",
             flush=True,
         )
 

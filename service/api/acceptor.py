@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from service.api.connections import LINGER_S, PROBES, HttpConnection, no_room
 from service.api.exchanges import last_reply
 from service.api.refuser import RefuserSpec
+from service.api.sockets import stamp_arrivals
 from service.processes.child import ChildProcess, describe_exit
 
 log = logging.getLogger("abreast")
@@ -22,7 +23,9 @@ _RETRY_S = 1.0
 class Acceptor:
     """The refusers start when a connection first finds no room."""
 
-    def __init__(self, listener: socket.socket, most: int, new_connection: Callable[[], HttpConnection]) -> None:
+    def __init__(
+        self, listener: socket.socket, most: int, new_connection: Callable[[socket.socket], HttpConnection]
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._listener = listener
         self._most = most
@@ -36,6 +39,7 @@ class Acceptor:
         self._probes, self._refusers_probes = socket.socketpair(type=socket.SOCK_SEQPACKET)
         for each in (listener, self._probes, self._refusers_probes):
             each.setblocking(False)
+        stamp_arrivals(listener)
         self._loop.add_reader(self._probes.fileno(), self._take_probe)
         self._listen()
 
@@ -87,7 +91,7 @@ class Acceptor:
                 os.close(fd)
 
     def _adopt(self, accepted: socket.socket, among: set[HttpConnection]) -> HttpConnection:
-        connection = self._new_connection()
+        connection = self._new_connection(accepted)
         connection.on_lost = self._forget
         among.add(connection)
         self._adoptions.add(task := self._loop.create_task(self._connect(connection, accepted)))

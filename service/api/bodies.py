@@ -27,11 +27,11 @@ async def read_body(http: Request, inference: InferenceRequest) -> Bytes:
     if (turn := inference.take_turn()) is not None:
         await turn
     if length is None:
-        body = await _read_chunked(exchange, inference)
+        body, waited_s = await _read_chunked(exchange, inference), 0.0
     else:
         body = memory.new_buffer(length)
-        await exchange.read_into(body, memory.hold_written)
-    inference.mark_arrival()
+        waited_s = await exchange.read_into(body, memory.hold_written)
+    inference.mark_arrival(waited_s)
     return await _inflate(body, inference) if head.encoding in (b"gzip", b"deflate") else body
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -31,8 +32,15 @@ def no_room(most: int) -> RequestError:
 class HttpConnection(SocketReader):
     """HTTP/1.1, as uvicorn's protocol. Its own spends a task, three timers and two copies of the body on a request."""
 
-    def __init__(self, responders: Responders, limits: LimitsConfig, config: Config, server_state: ServerState) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        responders: Responders,
+        limits: LimitsConfig,
+        config: Config,
+        server_state: ServerState,
+        accepted: socket.socket,
+    ) -> None:
+        super().__init__(accepted)
         self.keeps_alive = True
         self.is_over_limit = False  # then it may only ask for one health check
         self.on_lost: Callable[[HttpConnection], None] | None = None

@@ -24,6 +24,7 @@ _JSON_HEADERS = b"content-length: %d\r\ncontent-type: application/json\r\n"
 _REPLY = b"%b%b%bx-request-id: %b\r\nx-content-type-options: nosniff\r\n%b\r\n%b"
 _CLOSE = b"connection: close\r\n"
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})(?:[ \t]*;[^\r\n]*)?")
+_LEAST_GATHERED_BYTES, _MOST_GATHERED_BYTES = 16 << 10, 1 << 20  # of a body, for one wake-up
 _MOST_LINE_BYTES = 8 << 10
 _LINES_AT_ONCE = 256  # with other requests served in between
 
@@ -69,8 +70,8 @@ class Exchange:
     def is_uploading(self) -> bool:
         return self._unread > 0 or self._has_chunks
 
-    async def read_into(self, buffer: memoryview, reserve: Callable[[int], int]) -> None:
-        """Takes a body of known length.
+    async def read_into(self, buffer: memoryview, reserve: Callable[[int], int]) -> float:
+        """Takes a body of known length. Returns for how long it had been waiting in the kernel.
 
         `reserve` gets a count of bytes that the buffer is to hold, returns how many it now may, or raises RequestError.
         """
@@ -82,12 +83,20 @@ class Exchange:
         reserved = reserve(received)
         buffer[:received] = first
         del connection.pending[:received]
+        count, waited_s = 0, 0.0
         self._unread = size - received
-        while received < size:
-            received += await connection.read(buffer[received:])
-            self._unread = size - received
-            if received > reserved:
-                reserved = reserve(received)
+        if self._unread:
+            count, waited_s = connection.read_now(buffer[received:])
+        while True:
+            received += count
+            unread = self._unread = size - received
+            # The bytes that the kernel gathers count as held, so they are no more than the client has already sent.
+            gathered = min(unread, received, _MOST_GATHERED_BYTES) if unread >= _LEAST_GATHERED_BYTES else 0
+            if received + gathered > reserved:
+                reserved = reserve(received + gathered)
+            if not unread:
+                return waited_s
+            count = await connection.read(buffer[received:], gathered or 1)
 
     async def read_piece(self) -> bytearray:
         """The next bytes of a chunked body, and none at its end."""

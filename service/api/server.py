@@ -2,9 +2,11 @@
 
 import asyncio
 import errno
+import fcntl
 import gc
 import ipaddress
 import logging
+import os
 import resource
 import shlex
 import signal
@@ -69,6 +71,7 @@ def serve(source: ConfigSource) -> None:
     config = _within_open_files(source.first)
     keep_large_buffers()
     with _listen(config.server.host, config.server.port) as listener:
+        _grow_file_table(listener, config.limits.max_connections)
         warn_if_exposed(listener.getsockname()[0], key)
         uvloop.run(_run(config, source, key, listener))
 
@@ -149,6 +152,11 @@ def _listen(host: str, port: int) -> socket.socket:
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _grow_file_table(listener: socket.socket, connections: int) -> None:
+    """Once there are threads, the kernel stalls the process for milliseconds each time that it doubles the table."""
+    os.close(fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, 2 * connections))
 
 
 def _within_open_files(config: Config) -> Config:

@@ -2,9 +2,13 @@
 
 import asyncio
 import logging
+import socket
+import struct
+import time
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import suppress
 from typing import cast
 
 from service.runtime.errors import RequestError, client_left
@@ -15,6 +19,16 @@ SCRATCH = memoryview(bytearray(256 << 10))  # for all sockets: what is read into
 
 _SMALL_READ = SCRATCH[: 4 << 10]  # enough for the headers. Only so much of a body is copied on its way to its buffer
 _SUSPENDED = object()  # what the coroutine yields where this class itself will resume it
+_DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
+_SO_TIMESTAMP = 29  # Linux's, which Python does not name
+_TIMEVAL = struct.Struct("ll")
+_TIMEVAL_SPACE = socket.CMSG_SPACE(_TIMEVAL.size)
+
+
+def stamp_arrivals(listener: socket.socket) -> None:
+    """Has the kernel note when the bytes of its connections arrive, for `read_now`."""
+    with suppress(OSError):  # some sandboxes cannot
+        listener.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
 
 
 class SocketReader(asyncio.BufferedProtocol, ABC):
@@ -26,7 +40,9 @@ class SocketReader(asyncio.BufferedProtocol, ABC):
 
     transport: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, accepted: socket.socket) -> None:
+        self._socket = accepted
+        self._wakes_at_bytes = 1
         self.loop = asyncio.get_running_loop()
         self.pending = bytearray()  # read, and not yet taken
         self.is_waiting = False  # for bytes
@@ -57,13 +73,35 @@ class SocketReader(asyncio.BufferedProtocol, ABC):
             self._is_paused = True
             self.transport.pause_reading()
 
-    @types.coroutine
-    def read(self, target: memoryview | None = None) -> Generator[object, int, int]:
-        """Waits for bytes and returns their count. Without a target, they are added to `pending`."""
+    def read_now(self, target: memoryview) -> tuple[int, float]:
+        """What the kernel has already: the count of bytes, and for how long the last of them has lain there."""
         if self.has_ended:
             raise client_left()
         if self._is_paused:
             self._read_on()
+        try:
+            count, stamps, _, _ = self._socket.recvmsg_into((target,), _TIMEVAL_SPACE, _DO_NOT_WAIT)
+        except OSError:  # nothing yet, or an end that the transport will report
+            return 0, 0.0
+        if not stamps:
+            return count, 0.0
+        seconds, microseconds = _TIMEVAL.unpack(stamps[0][2])
+        return count, time.time() - seconds - microseconds / 1e6
+
+    @types.coroutine
+    def read(self, target: memoryview | None = None, at_least: int = 1) -> Generator[object, int, int]:
+        """Waits for bytes and returns their count. Without a target, they are added to `pending`.
+
+        `at_least` saves wake-ups where so many bytes are sure to come. It may return fewer all the same.
+        """
+        if self.has_ended:
+            raise client_left()
+        if self._is_paused:
+            self._read_on()
+        if at_least != self._wakes_at_bytes:
+            self._wakes_at_bytes = at_least
+            with suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, at_least)
         self.is_waiting, self._target = True, target
         return (yield _SUSPENDED)
 

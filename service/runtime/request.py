@@ -102,9 +102,9 @@ class InferenceRequest:
         await turn
         self._waited_s = time.monotonic() - self._arrived
 
-    def mark_arrival(self) -> None:
-        """The deadline counts from now, and not from this object's making."""
-        self._arrived = time.monotonic() - self._waited_s
+    def mark_arrival(self, waited_s: float = 0.0) -> None:
+        """The deadline counts from now, less the time for which the payload is known to have waited for the server."""
+        self._arrived = time.monotonic() - max(waited_s, self._waited_s)
 
     def abandon(self) -> None:
         """The sender has left, so the work is dropped unless it is already running."""

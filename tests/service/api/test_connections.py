@@ -144,7 +144,7 @@ async def connected(app, body_timeout_s=60, responder=None):
 
     with client:
         transport, protocol = await asyncio.get_running_loop().create_unix_connection(
-            lambda: HttpConnection(responder or through_asgi, limits, config, state), sock=ours
+            lambda: HttpConnection(responder or through_asgi, limits, config, state, ours), sock=ours
         )
         yield protocol, client
         transport.abort()
