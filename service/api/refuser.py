@@ -95,12 +95,13 @@ class _Refuser:
         now = time.monotonic()
         while self._open:
             fd = next(iter(self._open))
-            if len(self._open) <= self._spec.most_connections and now < self._open[fd][1]:
+            is_crowded, was_refused = len(self._open) > self._spec.most_connections, fd in self._refused
+            if not is_crowded and now < self._open[fd][1]:
                 return
-            if fd in self._refused:
-                self._close(fd)
-            else:
+            if not was_refused:
                 self._refuse(fd)
+            if was_refused or is_crowded:
+                self._close(fd)
 
     def _close(self, fd: int) -> None:
         self._refused.discard(fd)

@@ -4,7 +4,9 @@ import asyncio
 import http.client
 import itertools
 import re
+import signal
 import socket
+import time
 import urllib.error
 import urllib.request
 from contextlib import asynccontextmanager
@@ -112,6 +114,31 @@ def test_requests_with_one_head_have_their_own_ids(server):
 def test_the_last_reply_survives_what_the_client_sent_after_it(server):
     replies = all_replies(server, post(b"Connection: close\r\n") + post() * 50)
     assert replies.count(b'"blue disc"') == 1
+
+
+def test_the_wait_in_the_kernel_counts_against_the_deadline(server):
+    request = post().replace(b"/infer", b"/infer?deadline_ms=500")
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        connection = socket.create_connection(server.address, timeout=60)
+        connection.sendall(request)
+        time.sleep(0.6)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    with connection:
+        assert connection.recv(12) == b"HTTP/1.1 429"
+
+
+def test_a_long_body_in_pieces_is_whole_and_a_short_request_follows_it(server):
+    body = PICTURE + bytes(3 << 20)
+    request = b"POST /v1/models/shapes/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    with socket.create_connection(server.address, timeout=60) as connection, connection.makefile("rb") as file:
+        for start in range(0, len(request), 100_000):
+            connection.sendall(request[start : start + 100_000])
+            server.http.get("/v2/health/live")  # so that the server has seen the piece
+        connection.sendall(b"GET /v2 HTTP/1.0\r\n\r\n")
+        replies = file.read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200"] * 2 and b'"blue disc"' in replies
 
 
 def test_a_tunnel_is_refused(server):
