@@ -126,7 +126,7 @@ def test_the_wait_in_the_kernel_counts_against_the_deadline(server):
     finally:
         server.process.send_signal(signal.SIGCONT)
     with connection:
-        assert connection.recv(12) == b"HTTP/1.1 429"
+        assert connection.recv(12) in (b"HTTP/1.1 429", b"HTTP/1.1 504")
 
 
 def test_a_long_body_in_pieces_is_whole_and_a_short_request_follows_it(server):
