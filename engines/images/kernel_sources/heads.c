@@ -1,7 +1,7 @@
 /* A detector's head to boxes, for engines/tasks/yolo/compiled_head.py. */
 #include "common.h"
 
-enum { OBJECTNESS = 4, BOX_FIELDS = 5 };
+enum { OBJECTNESS = 4, BOX_FIELDS = 5, ROWS_AHEAD = 2 };
 enum { NO_MEMORY = -1, POSITION_OUTSIDE = -2 };
 
 typedef struct { /* [block][y][x][lane] of FP16 (item 2) or FP32 (item 4), with no gap between blocks */
@@ -81,27 +81,45 @@ static void read_cell(const Level *level, const uint8_t *memory, int64_t cell, i
     }
 }
 
-/* Uncached memory is only copied from: whole blocks for objectness, then whole pixels or, if that is cheaper, all. */
+/* Read as unsigned numbers, the bits of positive floats come first, and those of negative ones rise as they fall. So
+ * at least every logit over the floor has bits up to this bound, and none needs converting. */
+static uint32_t passing_bits(float floor, int64_t item) {
+    const float depth = floor < 0 ? -floor : 0;
+    return item == 4 ? 0x80000000 | bits_of(depth) : 0x8001 + (bits_of(lesser(depth, 65504) * 0x1p-112f) >> 13);
+}
+
+/* Appends the cells of an anchor whose objectness may pass. `staged` has room for a row. */
+static uint32_t *passing_objectness(const Level *level, int64_t anchor, int64_t channel, uint32_t bound,
+                                    uint8_t *staged, uint32_t *passing) {
+    const int64_t lanes = level->lanes, width = level->width, pitch = level->pitch, lane = channel % lanes;
+    const uint8_t *row = level->memory + channel / lanes * level->height * pitch;
+    for (int64_t y = 0; y < level->height; y++, row += pitch) {
+        const void *in = level->uncached ? memcpy(staged, row, pitch) : row;
+        const uint32_t first = (anchor * level->height + y) * width;
+        for (int64_t x = 0; x < width; x++) {
+            __builtin_prefetch(row + ROWS_AHEAD * pitch + x * lanes * level->item, 0, 0);
+            const int64_t at = x * lanes + lane;
+            if ((level->item == 4 ? ((const uint32_t *)in)[at] : ((const uint16_t *)in)[at]) <= bound)
+                *passing++ = first + x;
+        }
+    }
+    return passing;
+}
+
+/* Uncached memory is only copied from: whole rows for objectness, then whole pixels or, if that is cheaper, all. */
 static int search_level(Candidates *found, const Level *level, int64_t start) {
     const int64_t fields = BOX_FIELDS + found->query->classes, lanes = level->lanes, item = level->item;
     const int64_t area = level->height * level->width, block = level->height * level->pitch, pixel = lanes * item;
     const size_t span = (fields + 2 * lanes - 2) / lanes; /* the most blocks that hold one position's fields */
     const size_t copy_size = level->uncached ? level->blocks * block : 0;
-    uint32_t *passing = malloc(4 * (level->anchors * area + level->width + fields) + span * pixel + copy_size);
+    uint32_t *passing = malloc(4 * (level->anchors * area + fields) + span * pixel + copy_size), *end = passing;
     if (!passing) return NO_MEMORY;
     float *values = (float *)passing + level->anchors * area;
-    uint8_t *stored = (uint8_t *)(values + level->width + fields), *copy = stored + span * pixel;
-    int64_t count = 0;
-    for (int64_t anchor = 0; anchor < level->anchors; anchor++) {
-        const int64_t channel = anchor * fields + OBJECTNESS;
-        const uint8_t *plane = level->memory + channel / lanes * block;
-        if (level->uncached) plane = memcpy(copy, plane, block);
-        for (int64_t y = 0; y < level->height; y++) {
-            widen(plane + y * level->pitch + channel % lanes * item, item, lanes, values, level->width);
-            for (int64_t x = 0; x < level->width; x++)
-                if (values[x] > found->query->floor) passing[count++] = anchor * area + y * level->width + x;
-        }
-    }
+    uint8_t *stored = (uint8_t *)(values + fields), *copy = stored + span * pixel;
+    const uint32_t bound = passing_bits(found->query->floor, item);
+    for (int64_t anchor = 0; anchor < level->anchors; anchor++)
+        end = passing_objectness(level, anchor, anchor * fields + OBJECTNESS, bound, copy, end);
+    const int64_t count = end - passing;
     const uint8_t *memory = level->memory;
     if (level->uncached && count * span * found->query->bytes_per_lone_read > copy_size)
         memory = memcpy(copy, memory, copy_size);
@@ -236,8 +254,7 @@ typedef struct {
 
 enum { CHUNK = 4096, GROUP = 64 }; /* bytes: what is compared across the blocks at once, and then skipped at once */
 
-/* Read as unsigned numbers, the bits of positive floats come first, and those of negative ones rise as they fall. So
- * the least bits of a cell tell whether any of its logits is over a negative floor, with no conversion. */
+/* By `passing_bits`, the least bits of a cell tell whether any of its logits may be over the floor. */
 #define SEARCH_BITS(type)                                                                                              \
     VECTORISED void keep_least_##type(const type *restrict in, const type *restrict ignored, type *restrict least,     \
                                       int64_t count) {                                                                 \
@@ -260,9 +277,7 @@ SEARCH_BITS(uint32_t)
 /* At least the cells in which one of `channels` is over the floor. A pixel must divide CHUNK and the pitch. */
 static int64_t passing_cells(const Level *level, int64_t channels, float floor, uint32_t *cells) {
     const int64_t item = level->item, pixel = level->lanes * item, block = level->height * level->pitch;
-    const float depth = floor < 0 ? -floor : 0;
-    const uint32_t bound = item == 4 ? 0x80000000 | bits_of(depth)
-                                     : 0x8001 + (bits_of(lesser(depth, 65504) * 0x1p-112f) >> 13);
+    const uint32_t bound = passing_bits(floor, item);
     union { uint8_t bytes[CHUNK]; uint16_t halves[CHUNK / 2]; uint32_t words[CHUNK / 4]; } least, staged, padding;
     const int64_t used = (channels - (level->blocks - 1) * level->lanes) * item; /* of the last block's pixels */
     memset(padding.bytes, 0, CHUNK);
