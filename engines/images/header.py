@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from engines.core.errors import InputError
 from engines.core.payloads import Bytes, RawFrame
 
@@ -23,8 +25,8 @@ JPEG_SEGMENT = struct.Struct(">HH")  # its marker and its length
 JPEG_MARKERS = frozenset(range(0xFF01, 0xFFFF)) - frozenset(range(0xFFD0, 0xFFD8))
 JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 JPEG_SEQUENTIAL, JPEG_PROGRESSIVE = (0xC0, 0xC1), (0xC2,)
-JPEG_IGNORED = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFE0, *range(0xFFE2, 0xFFFF)))  # tables and most metadata
-JPEG_SCAN, JPEG_APP1 = 0xDA, 0xE1
+JPEG_IGNORED = frozenset((0xFFC4, 0xFFDB, 0xFFE0, *range(0xFFE2, 0xFFFF)))  # tables and most metadata
+JPEG_SCAN, JPEG_RESTART_INTERVAL, JPEG_APP1 = 0xDA, 0xDD, 0xE1
 TIFF_WIDTH, TIFF_HEIGHT, TIFF_ORIENTATION, TIFF_TILE_WIDTH, TIFF_TILE_HEIGHT = 256, 257, 274, 322, 323
 TIFF_INTEGERS = {1: "B", 3: "H", 4: "I", 16: "Q"}
 
@@ -69,6 +71,7 @@ class JpegHeader(ImageHeader):
     scan_start: int  # the offset of the first compressed pixels
     scan_marker: int  # and of the segment that announces them
     single_scan: bool
+    has_restarts: bool
     filler: list[tuple[int, int]]  # where some cameras leave bytes between segments, from and to
 
 
@@ -103,10 +106,16 @@ def damaged(image_format: str, cause: str) -> InputError:
     )
 
 
+def undecodable(header: ImageHeader) -> InputError:
+    """Decoders fail in the same way for want of memory, so this raises MemoryError where there is too little."""
+    np.empty(3 * decoded_bytes(header), np.uint8)  # with a progressive JPEG's coefficients. No page is touched
+    return damaged(header.format, "it is truncated or corrupt")
+
+
 def _read_jpeg(data: Bytes) -> JpegHeader:
     frame = orientation = None
     offset, filler_left = 2, MAX_JPEG_FILLER_BYTES
-    filler = []
+    filler, has_restarts = [], False
     for _ in range(MAX_ENTRIES):
         marker, length = JPEG_SEGMENT.unpack_from(data, offset)
         if marker in JPEG_IGNORED:
@@ -128,6 +137,8 @@ def _read_jpeg(data: Bytes) -> JpegHeader:
             frame = (marker, *struct.unpack_from(">BHHB", data, start + 2))
         elif marker == JPEG_APP1 and orientation is None and data[start + 2 : start + 8] == b"Exif\0\0":
             orientation = exif_orientation(bytes(data[start + 8 : offset]))
+        elif marker == JPEG_RESTART_INTERVAL:
+            has_restarts = True
         elif marker == JPEG_SCAN:
             break
     else:
@@ -141,7 +152,9 @@ def _read_jpeg(data: Bytes) -> JpegHeader:
             "unsupported_image",
         )
     single_scan = coding in JPEG_SEQUENTIAL and data[start + 2] == components
-    return JpegHeader("jpeg", width, height, components, orientation or 1, offset, start - 2, single_scan, filler)
+    return JpegHeader(
+        "jpeg", width, height, components, orientation or 1, offset, start - 2, single_scan, has_restarts, filler
+    )
 
 
 def exif_orientation(exif: bytes) -> int:

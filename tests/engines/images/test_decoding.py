@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from engines.core.errors import InputError
+from engines.images import jpeg
 from engines.images.decoding import decode_image
 from engines.images.header import read_header
 from tests.engines.images.samples import encode, picture
@@ -156,6 +157,32 @@ def test_a_jpeg_cut_short_and_then_ended_is_refused(name, ending):
     data = FILES[name][0]
     for share in (0.4, 0.6, 0.8):
         assert refusal(decode_image, data[: int(len(data) * share)] + ending).code == "damaged_image"
+
+
+def test_both_jpeg_decoders_give_the_same_pixels_and_refuse_the_same_files(monkeypatch):
+    def outcome(data):
+        try:
+            return rgb(data).tobytes()
+        except InputError as error:
+            return error.code
+
+    random, files = np.random.default_rng(0), [data for name, (data, _, _) in FILES.items() if "jpeg" in name]
+    files += [encode(picture(33, 17), "JPEG", subsampling=kind) for kind in (0, 1, 2)]
+    padded_rows = re.sub(rb"(?=\xff[\xd0-\xd7])", bytes(20), FILES["jpeg with restart markers"][0])
+    for data in [*files, padded_rows]:
+        start = read_header(data).scan_start
+        for end in (len(data) - 2, len(data) - 3, *random.integers(start, len(data), 8)):
+            files += [data[:end] + ending for ending in (b"", b"\xff\xd9", bytes(30) + b"\xff\xd9", JPEG)]
+    ours = list(map(outcome, files))
+    monkeypatch.setattr(jpeg, "simplejpeg", None)
+    assert [index for index, data in enumerate(files) if outcome(data) != ours[index]] == []
+
+
+@pytest.mark.parametrize("name", ["jpeg", "jpeg grey", "jpeg without huffman tables", "jpeg padded by a webcam"])
+def test_a_cameras_jpeg_is_decoded_once_and_in_place(name, monkeypatch):
+    monkeypatch.delattr(jpeg, "decode_any")
+    data, expected, tolerance = FILES[name]
+    assert cv2.absdiff(rgb(memoryview(data)), expected).mean() <= tolerance
 
 
 def test_corrupt_files_give_an_image_or_an_input_error():
