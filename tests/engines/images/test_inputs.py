@@ -135,4 +135,4 @@ def test_reduced_decoding_keeps_the_geometry(fit):
     payload = EncodedImage(encode(picture(643, 401), "JPEG", quality=95))
     full, reduced = (fit_payload(payload, image, reduced_decode=choice) for choice in (False, True))
     assert (reduced.source_width, reduced.source_height, reduced.top) == (643, 401, full.top)
-    assert 0 < cv2.absdiff(full.pixels, reduced.pixels).mean() < 3
+    assert 0 < cv2.absdiff(*(each.pixels[..., :: -1 if each.bgr else 1] for each in (full, reduced))).mean() < 3
