@@ -30,6 +30,7 @@ NOT_RUN = {
     r"sudo |journalctl |docker |kubectl |deploy/install\.sh|\. ~/|key=|curl .*\$key": "changes or needs the machine",
     r"make ": "is how these tests are run",
     r"python -m (training|benchmarks)": "takes minutes, or a GPU",
+    r"perf_analyzer |.* > photo\.json": "needs a client that is no dependency",
     r"abreast doctor --selftest": "is run by tests/service/tools/doctor",
     r"export |echo .* >> /tmp": "would touch files outside the test's folder",
 }
