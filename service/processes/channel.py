@@ -1,5 +1,6 @@
 """Messages between a process and its own children: batches as pickles, each behind its length, on a socket pair."""
 
+import ctypes
 import pickle
 import socket
 import struct
@@ -8,6 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 _LENGTH = struct.Struct("<Q")
+_RECEIVE_BYTES = 64 << 10
+_SHORT_BYTES = 16 << 10
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_send_keeping_gil = ctypes.PyDLL(None).send  # `socket.send` gives it up, and it takes longer to get back
+_send_keeping_gil.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
 
 
 _compact_kinds: dict[str, type[tuple[Any, ...]]] = {}
@@ -53,13 +59,16 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._reader = connection.makefile("rb")
+        self._received = bytearray()
         self._sending = threading.Lock()
 
     def send(self, *messages: object) -> None:
         data = encode(messages)
         with self._sending:
-            self._connection.sendall(data)
+            size = len(data)
+            sent = _send_keeping_gil(self._connection.fileno(), data, size, _AT_ONCE) if size <= _SHORT_BYTES else 0
+            if sent < size:  # this waits for room, or raises the error
+                self._connection.sendall(memoryview(data)[max(sent, 0) :])
 
     def receive(self) -> Any:
         """A message that was sent alone."""
@@ -68,17 +77,18 @@ class Channel:
 
     def receive_batch(self) -> Any:
         """Raises EOFError once the other side has gone."""
-        return _decode(self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0]))
+        received, start = self._received, _LENGTH.size
+        while len(received) < start or len(received) < (end := start + _LENGTH.unpack_from(received)[0]):
+            try:
+                data = self._connection.recv(_RECEIVE_BYTES)
+            except ConnectionError as error:
+                raise EOFError from error
+            if not data:
+                raise EOFError
+            received += data
+        body = received[start:end]
+        del received[:end]
+        return _decode(body)
 
     def close(self) -> None:
-        self._reader.close()
         self._connection.close()
-
-    def _read(self, size: int) -> bytes:
-        try:
-            data = self._reader.read(size)
-        except ConnectionError as error:
-            raise EOFError from error
-        if len(data) < size:
-            raise EOFError
-        return data
