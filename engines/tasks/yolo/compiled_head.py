@@ -15,7 +15,7 @@ from engines.core.payloads import Options
 from engines.core.plan import GridHead, YoloHead
 from engines.core.tensors import Array, TensorBuffer
 from engines.images.compiled import kernel_layout, out_of_scratch
-from engines.images.fitting import FittedImage, Projection
+from engines.images.fitting import Projection
 from engines.images.kernels import keeping_gil
 from engines.tasks.yolo.candidates import wanted_classes
 from engines.tasks.yolo.compiled_boxes import COLUMNS, array_type
@@ -52,6 +52,23 @@ class Search(NamedTuple):
     call_for_one_label: Callable[[bytes, Any], int]  # keeps the GIL if that bounds the work to some microseconds
     buffers: object  # kept alive
 
+    def boxes(self, query: "Query") -> tuple[Any, int]:
+        """A table, and how many rows it has."""
+        table = query.table_type()
+        count = (self.call if query.multi_label else self.call_for_one_label)(query.packed, table)
+        if count == _NO_MEMORY:
+            raise out_of_scratch()
+        if count < 0:
+            raise ValueError("The shortlist has a position outside the head.")
+        return table, count
+
+
+class Query(NamedTuple):
+    packed: bytes
+    table_type: Any
+    multi_label: bool
+    arrays: object  # that it points to, kept alive
+
 
 class CompiledDecoder(ABC):
     """From a model's outputs to detections in one call, for heads in FP16 or FP32."""
@@ -72,18 +89,13 @@ class CompiledDecoder(ABC):
     def most_boxes(self, options: Options) -> int:
         return max(min(options.max_det, options.max_candidates, self._positions * self._classes), 0)
 
-    def boxes(
-        self,
-        search: Search,
-        fitted: FittedImage,
-        projection: Projection,
-        options: Options,
-        positions: Array | None = None,
-    ) -> tuple[Any, int]:
-        """A table and how many rows it has. `positions`, of `most_boxes` 64-bit integers, gets that of each."""
+    def query(
+        self, size: tuple[int, int], projection: Projection, options: Options, positions: Array | None = None
+    ) -> Query:
+        """For pictures of that size. `positions`, of `most_boxes` 64-bit integers, will get that of each box."""
         most, conf = self.most_boxes(options), options.conf
         wanted = None if options.classes is None else wanted_classes(options.classes, self._classes)
-        query = _QUERY.pack(
+        packed = _QUERY.pack(
             self._geometry_address,
             0 if positions is None else positions.ctypes.data,
             0 if wanted is None else wanted.ctypes.data,
@@ -97,16 +109,9 @@ class CompiledDecoder(ABC):
             conf,
             options.iou,
             *projection,
-            fitted.source_width,
-            fitted.source_height,
+            *size,
         )
-        table = array_type(c_float, COLUMNS * most)()
-        count = (search.call if options.multi_label else search.call_for_one_label)(query, table)
-        if count == _NO_MEMORY:
-            raise out_of_scratch()
-        if count < 0:
-            raise ValueError(f"The shortlist has a position outside the head's {self._positions}.")
-        return table, count
+        return Query(packed, array_type(c_float, COLUMNS * most), options.multi_label, (positions, wanted))
 
     @abstractmethod
     def _bind(self, outputs: Mapping[str, TensorBuffer], shortlist: Shortlist | None) -> Search: ...

@@ -17,13 +17,14 @@ from engines.tasks.outputs import ModelOutputs
 from engines.tasks.task import Postprocessor, ReplyShortcut
 from engines.tasks.yolo.candidates import Candidates, from_head, from_rows
 from engines.tasks.yolo.compiled_boxes import CompiledReply, detections_of
-from engines.tasks.yolo.compiled_head import CompiledDecoder, CompiledGrid, CompiledHead, Search
+from engines.tasks.yolo.compiled_head import CompiledDecoder, CompiledGrid, CompiledHead, Query, Search
 from engines.tasks.yolo.grid_reader import GridReader
 from engines.tasks.yolo.head_reader import HeadReader, objectness_floor, over_floor
 from engines.tasks.yolo.nms import corners, suppress
 from engines.tasks.yolo.table_reader import TableReader, table_of
 
 _NO_OVERLAP_REACHES = 2.0
+_MOST_SIZES = 256
 
 
 class Found(NamedTuple):
@@ -41,6 +42,7 @@ class BoxPostprocessor(Postprocessor):
         self._plan, self._image, self._kernels = plan, plan.image, kernels
         self._whole_border = plan.decoding not in ("yolo_head", "yolo_rows")
         self._searches: dict[Slot | Shortlist, Search | None] = {}
+        self._queries: dict[tuple[int, int], tuple[Options, Query]] = {}  # the latest for each size of picture
         self._reader: HeadReader | GridReader | TableReader
         self._compiled: CompiledDecoder | None = None
         shapes = {spec.name: spec.shape for spec in plan.results}
@@ -77,9 +79,15 @@ class BoxPostprocessor(Postprocessor):
             self._searches[source] = compiled.bind(slot.outputs, slot.shortlist)
         if (search := self._searches[source]) is None:
             return None
-        projection = projection_of(fitted, self._image, whole_border=self._whole_border)
-        table, count = compiled.boxes(search, fitted, projection, options if self._plan.nms else _without_nms(options))
-        return reply.write(table, count, fitted.source_width, fitted.source_height)
+        size = fitted.source_width, fitted.source_height
+        options_used, query = self._queries.get(size) or (None, None)
+        if query is None or options_used is not options:
+            if len(self._queries) >= _MOST_SIZES:
+                self._queries.clear()
+            projection = projection_of(fitted, self._image, whole_border=self._whole_border)
+            query = compiled.query(size, projection, options if self._plan.nms else _without_nms(options))
+            self._queries[size] = options, query
+        return reply.write(*search.boxes(query), *size)
 
     def _find(self, outputs: ModelOutputs, options: Options) -> Found:
         fitted, plan = outputs.image, self._plan
@@ -88,7 +96,7 @@ class BoxPostprocessor(Postprocessor):
         options = options if plan.nms else _without_nms(options)
         if self._compiled is not None and (search := self._compiled.bind(tensors, outputs.slot.shortlist)):
             positions = np.empty(self._compiled.most_boxes(options), np.int64)
-            table, count = self._compiled.boxes(search, fitted, projection, options, positions)
+            table, count = search.boxes(self._compiled.query(size, projection, options, positions))
             return Found(detections_of(table, count, *size), positions[:count], tensors, projection)
         candidates = self._candidates(outputs, tensors, options)
         kept = np.arange(min(len(candidates.scores), options.max_det))

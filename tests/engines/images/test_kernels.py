@@ -1,5 +1,6 @@
 """The compiled kernels against the NumPy code, on seeded random cases."""
 
+import itertools
 import json
 from dataclasses import replace
 from unittest.mock import patch
@@ -20,7 +21,7 @@ from engines.images.inputs import InputWriter
 from engines.tasks.processor import Processor
 from engines.tasks.registry import TASKS
 from engines.tasks.yolo.compiled_boxes import CompiledReply, detections_of
-from engines.tasks.yolo.compiled_head import CompiledHead
+from engines.tasks.yolo.compiled_head import CompiledHead, Search
 from engines.tasks.yolo.head_reader import HeadReader
 from tests.boxes import box_rows, match_boxes
 from tests.engines.images.samples import artifact, slot_for, store
@@ -203,19 +204,20 @@ def test_replies_have_the_text_of_orjson(library):
     assert [np.float32(each["score"]) for each in json.loads(both(3000)[0])["detections"]] == list(table[:, 4])
 
 
-def test_a_slot_is_read_afresh_for_each_reply(library):
+def test_a_reply_owes_nothing_to_the_last(library):
     random = np.random.default_rng(0)
     model = random_head(random)
     processor, slot = Processor(model), slot_for(model.plan)
-    reply, prepared = processor.replier("abc"), processor.prepare(RawFrame(bytes(50 * 50 * 3), 50, 50, "rgb"))
-    picked, replies = Shortlist(np.arange(4, dtype=np.int32), np.zeros((4, 8), np.float16)), set()
-    for slot.shortlist in (None, picked, None, picked):
+    reply, replies = processor.replier("abc"), set()
+    picked = Shortlist(np.arange(4, dtype=np.int32), np.zeros((4, 8), np.float16))
+    for side, options, slot.shortlist in itertools.product((50, 31), (Options(), Options(max_det=1)), (None, picked)):
+        prepared = processor.prepare(RawFrame(bytes(side * side * 3), side, side, "rgb"))
         picked.logits[:] = random.normal(1, 1, (4, 8))
         for buffer in slot.outputs.values():
             store(buffer, random.normal(0, 1, buffer.spec.shape))
-        replies.add(written := reply(prepared, slot, Options()))
-        assert written == plain_reply(processor.finish(prepared, slot, Options()), "abc")
-    assert len(replies) == 4
+        replies.add(written := reply(prepared, slot, options))
+        assert written == plain_reply(processor.finish(prepared, slot, options), "abc")
+    assert len(replies) == 8
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -312,7 +314,7 @@ def test_a_pipeline_calls_the_kernels_unless_told_not_to(library, monkeypatch):
         processor.load(prepared, slot, Options())
         with monkeypatch.context() as patch:
             patch.setattr(CompiledWriter, "write", lambda *_: calls.append("in"))
-            patch.setattr(CompiledHead, "boxes", lambda *_: (calls.append("out") or b"", 0))
+            patch.setattr(Search, "boxes", lambda *_: (calls.append("out") or b"", 0))
             processor.load(prepared, slot, Options())
             processor.finish(prepared, slot, Options())
             patch.setattr(CompiledReply, "write", lambda *_: calls.append("json"))
@@ -336,10 +338,7 @@ def test_inputs_that_do_not_fit_never_reach_c(library):
 def test_heads_that_do_not_fit_never_reach_c(library):
     plan = random_head(np.random.default_rng(0)).plan
     reader = HeadReader(plan.head, 3, {spec.name: spec.shape for spec in plan.outputs})
-    head, fitted = (
-        CompiledHead(library, plan.head, 3, reader),
-        FittedImage(np.zeros((1, 1, 3), np.uint8), False, 0, 0, 1, 1),
-    )
+    head = CompiledHead(library, plan.head, 3, reader)
     _, channels, height, width = plan.outputs[0].shape
     for shape, shortlist, words in [
         ((1, channels - 1, height, width), None, "does not hold"),
@@ -353,7 +352,7 @@ def test_heads_that_do_not_fit_never_reach_c(library):
         if shape:
             slot.outputs["s8"] = TensorBuffer.allocate(plan.outputs[0].model_copy(update={"shape": shape}))
         with pytest.raises(ValueError, match=words):
-            head.boxes(head.bind(slot.outputs, shortlist), fitted, Projection(1, 1, 0, 0), Options())
+            head.bind(slot.outputs, shortlist).boxes(head.query((1, 1), Projection(1, 1, 0, 0), Options()))
 
 
 def test_a_library_that_is_missing_stale_or_broken_is_explained_and_not_used(tmp_path, monkeypatch):
