@@ -1,6 +1,6 @@
 """JPEG in and boxes out, beside Triton and LitServe.
 
-    python -m benchmarks.peers [--data FOLDER]
+    python -m benchmarks.peers [--data FOLDER] [--decoder simplejpeg]
 
 Every server has two engines that replay recorded outputs after 3.82 ms; no DLA runs. Each peer is tried in several
 settings. Its fastest, and the one that needs the least CPU, then take turns with Abreast. The peers are installed into
@@ -8,6 +8,7 @@ the user's cache on first use. The peers' engines only sleep, so the threads of 
 in its CPU time either.
 """
 
+import os
 import statistics
 import sys
 from collections import defaultdict
@@ -20,6 +21,7 @@ from typing import NamedTuple
 from benchmarks.clients import Reply, answered_per_second, closed_loop, open_loop, percentile_ms
 from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, reference_boxes
 from benchmarks.peers import servers
+from benchmarks.peers.detector import DECODERS
 from benchmarks.replaying import agreement_of, detections_in, messages_for, replaying, yolo_table
 
 CLIENTS = 12
@@ -115,7 +117,10 @@ def compare(data: Path, images: list[bytes], references: list[list]) -> None:
 
 
 def main() -> int:
-    data = argument_parser(__doc__).parse_args().data
+    parser = argument_parser(__doc__)
+    parser.add_argument("--decoder", choices=DECODERS, default="opencv", help="the peers'; Abreast's is simplejpeg")
+    arguments = parser.parse_args()
+    data, os.environ["PEER_DECODER"] = arguments.data, arguments.decoder
     files, golden = dict(list(coco_images(data).items())[::2]), reference_boxes(data)
     images, references = list(files.values()), [golden[name] for name in files]
     servers.install()

@@ -8,14 +8,17 @@ import fcntl
 import hashlib
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
+import simplejpeg
 
 from benchmarks import baseline
 
 SIZE = 640
+DECODERS = {"opencv": baseline.decode, "simplejpeg": partial(simplejpeg.decode_jpeg, colorspace="bgr")}
 
 
 def recording_name(tensor: baseline.Array) -> str:
@@ -31,9 +34,10 @@ class Detector:
         self._tensor = np.empty((1, 3, SIZE, SIZE), np.float32)
         self._cores = [(folder / f"core{number}.lock").open("w") for number in range(2)]
         self._turn = os.getpid()
+        self._decode = DECODERS[os.environ.get("PEER_DECODER", "opencv")]
 
     def detect(self, data: bytes) -> baseline.Array:
-        frame = baseline.decode(data)
+        frame = self._decode(data)
         baseline.preprocess(frame, self._tensor)
         name = recording_name(self._tensor)
         self._occupy_a_core()
