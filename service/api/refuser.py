@@ -13,6 +13,7 @@ from typing import NamedTuple
 from service.processes.channel import Channel
 
 _ACCEPTS_AT_ONCE = 32
+_EPOLLEXCLUSIVE = 1 << 28  # portable builds of Python do not name it
 
 
 class RefuserSpec(NamedTuple):
@@ -52,7 +53,7 @@ class _Refuser:
                     self._accept()
                 else:
                     self._poller.unregister(spec.full_fd)
-                    self._poller.register(spec.listener_fd, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+                    self._poller.register(spec.listener_fd, select.EPOLLIN | _EPOLLEXCLUSIVE)
             self._expire()
 
     def _accept(self) -> None:
