@@ -49,7 +49,7 @@ class AdmissionControl(Admitter):
             if stream.has_changed:
                 self._state.outlook_until = now
         soonest = first if len(jobs) == 1 else min(jobs, key=lambda job: job.lane.work_s + job.cost.typical_s)
-        if self._outlook.has_ample_time(soonest, now) and (verdict := self._append(soonest, now)):
+        if self._outlook.ease.has_ample_time(soonest, now) and (verdict := self._append(soonest, now)):
             verdicts = [verdict]
         else:
             verdicts = [self._judge(job, now) for job in jobs]

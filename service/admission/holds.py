@@ -35,7 +35,7 @@ def hold_until(state: SchedulerState, outlook: Outlook, job: Job, now: float) ->
 def may_go_ahead(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> bool:
     """Whether a job may be granted before it is prepared and its device is free, after which nothing can hold it."""
     lane, contention = job.lane, state.contention
-    if job.not_before <= now and outlook.has_ample_time(job, now):
+    if job.not_before <= now and outlook.ease.has_ample_time(job, now):
         return True
     if job.not_before > now or job.stream.mean_price >= 1 or _must_take_turns(state, job):
         return False

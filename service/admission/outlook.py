@@ -4,13 +4,13 @@ import math
 
 from service.admission.costs import ReplicaCost
 from service.admission.demand import Demand
+from service.admission.ease import Ease
 from service.admission.queues import Job
 from service.admission.rivals import Rivals
 from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream
 
 _LONGEST_LIFE_S = 0.25
-_AMPLE_SLOWDOWN, _AMPLE_JOBS = 4, 4  # time is ample if deadlines hold at this slowdown, with so many more jobs queued
 
 
 class Outlook:
@@ -19,17 +19,7 @@ class Outlook:
         self._demands: dict[RequestStream, Demand] = {}
         self._rivals: dict[tuple[RequestStream, ReplicaCost], Rivals] = {}
         self._commitments: dict[tuple[RequestStream, ReplicaCost], tuple[float, float]] = {}
-        self._longest_s, self._least_allowed_s = 0.0, math.inf  # of any request that is admitted or expected
-
-    def has_ample_time(self, job: Job, now: float) -> bool:
-        """Whether nothing that the job does could make any request late. Then it needs no timetable and no price."""
-        state = self._state
-        self._renew_if_stale(now)
-        self._note(job)
-        if state.contention.may_exclude or job.lane.stuck:
-            return False
-        depth = max([lane.depth for lane in state.lanes.values()])
-        return _AMPLE_SLOWDOWN * (depth + _AMPLE_JOBS) * self._longest_s <= self._least_allowed_s
+        self.ease = Ease(state)
 
     def rivals(self, job: Job, now: float) -> Rivals:
         self._renew_if_stale(now)
@@ -72,10 +62,6 @@ class Outlook:
                     borne_s = min(borne_s, slack_s / harm)
         return borne_s
 
-    def _note(self, job: Job) -> None:
-        self._longest_s = max(self._longest_s, job.prepare_s + job.typical_rest_s)
-        self._least_allowed_s = min(self._least_allowed_s, job.deadline - job.arrived)
-
     def _renew_if_stale(self, now: float) -> None:
         if now < self._state.outlook_until:
             return
@@ -93,12 +79,3 @@ class Outlook:
             demand.share_with(found[:index], state.contention)
         self._demands, self._rivals, self._commitments = {demand.stream: demand for demand in found}, {}, {}
         state.outlook_until = until
-        self._longest_s, self._least_allowed_s = 0.0, math.inf
-        for stream in (*state.configured, *state.streams.values()):
-            self._note(state.typical_job(stream, max(stream.costs, key=lambda cost: cost.typical_s), 0.0))
-        if any(demand.stream.was_refused for demand in found):
-            self._least_allowed_s = 0.0
-        elif self._longest_s < self._least_allowed_s / (_AMPLE_SLOWDOWN * _AMPLE_JOBS):
-            for lane in state.lanes.values():
-                for job in lane.jobs():
-                    self._note(job)

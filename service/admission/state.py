@@ -22,13 +22,14 @@ class SchedulerState:
         self.mask = 0  # of the running replicas
         self.jobs_ended = 0
         self.outlook_until = -math.inf  # when what is expected of the streams must be worked out again
+        self.ease_until = -math.inf  # the same, of whether time is ample
         self._advanced_to = -math.inf
 
     def add_model(self, model: ScheduledModel, estimates: CostEstimates) -> None:
         for device in model.devices:
             self.lanes.setdefault(device, LaneQueue(device, self.settings.prepare_workers))
         costs = self.costs[model.name] = self.contention.add(model, estimates)
-        self.outlook_until = -math.inf
+        self.outlook_until = self.ease_until = -math.inf
         self.configured.append(RequestStream(model.name, model.priority, costs, model.deadline_s))
 
     def remove_model(self, name: str) -> None:

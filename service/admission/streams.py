@@ -81,7 +81,7 @@ class RequestStream:
     @property
     def was_refused(self) -> bool:
         """One of the requests that it remembers."""
-        return self._refused_at >= self.times[0]
+        return bool(self.times) and self._refused_at >= self.times[0]
 
     def arrive(self, at: float, allowed_s: float, image: ImageKind) -> None:
         self.times.append(max(at, self.times[-1]) if self.times else at)

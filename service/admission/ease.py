@@ -1,0 +1,45 @@
+"""Whether time is so ample that a job needs no timetable and no price. Such a request costs the front far less."""
+
+import math
+
+from service.admission.queues import Job
+from service.admission.state import SchedulerState
+
+_LIFE_S = 0.25  # of the bounds, which can only tighten meanwhile
+_AMPLE_SLOWDOWN, _AMPLE_JOBS = 4, 4  # time is ample if deadlines hold at this slowdown, with so many more jobs queued
+
+
+class Ease:
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
+        self._longest_s, self._least_allowed_s = 0.0, math.inf  # of any request that is admitted or expected
+
+    def has_ample_time(self, job: Job, now: float) -> bool:
+        """Whether nothing that the job does could make any request late."""
+        state = self._state
+        if state.contention.may_exclude:
+            return False
+        if now >= state.ease_until:
+            self._renew(now)
+        self._note(job)
+        depth = max([lane.depth for lane in state.lanes.values()])
+        return (
+            _AMPLE_SLOWDOWN * (depth + _AMPLE_JOBS) * self._longest_s <= self._least_allowed_s
+            and not job.lane.stuck
+            and not any([stream.was_refused for stream in state.streams.values()])
+        )
+
+    def _note(self, job: Job) -> None:
+        if (needs_s := job.prepare_s + job.typical_rest_s) > self._longest_s:
+            self._longest_s = needs_s
+        if (allowed_s := job.deadline - job.arrived) < self._least_allowed_s:
+            self._least_allowed_s = allowed_s
+
+    def _renew(self, now: float) -> None:
+        state = self._state
+        state.ease_until, self._longest_s, self._least_allowed_s = now + _LIFE_S, 0.0, math.inf
+        for stream in (*state.configured, *state.streams.values()):
+            self._note(state.typical_job(stream, max(stream.costs, key=lambda cost: cost.typical_s), 0.0))
+        for lane in state.lanes.values():
+            for job in lane.jobs():
+                self._note(job)
