@@ -112,11 +112,14 @@ class Exchange:
         return piece
 
     async def skip_body(self) -> None:
+        connection = self.connection
         while self.is_uploading:
-            if self._unread and not self.connection.pending:
-                self._unread -= await self.connection.read(SCRATCH[: self._unread])
-            else:
+            if connection.pending or not self._unread:
                 await self.read_piece()
+                continue
+            self._unread -= connection.discard_now(self._unread)
+            if self._unread:
+                self._unread -= await connection.read(SCRATCH[: self._unread])
 
     def reply(self, reply: Response | bytes) -> None:
         """Bytes are the JSON of a 200."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import mmap
 import socket
 import struct
 import time
@@ -20,6 +21,8 @@ SCRATCH = memoryview(bytearray(256 << 10))  # for all sockets: what is read into
 _SMALL_READ = SCRATCH[: 4 << 10]  # enough for the headers. Only so much of a body is copied on its way to its buffer
 _SUSPENDED = object()  # what the coroutine yields where this class itself will resume it
 _DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
+_WITHOUT_COPY = int(socket.MSG_DONTWAIT | socket.MSG_TRUNC)
+_NOWHERE = memoryview(mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE))  # TCP never writes it, so it takes no memory
 _SO_TIMESTAMP = 29  # Linux's, which Python does not name
 _TIMEVAL = struct.Struct("ll")
 _TIMEVAL_SPACE = socket.CMSG_SPACE(_TIMEVAL.size)
@@ -87,6 +90,13 @@ class SocketReader(asyncio.BufferedProtocol, ABC):
             return count, 0.0
         seconds, microseconds = _TIMEVAL.unpack(stamps[0][2])
         return count, time.time() - seconds - microseconds / 1e6
+
+    def discard_now(self, most: int) -> int:
+        """Of what the kernel has already, without copying it. Returns the count of bytes."""
+        try:
+            return 0 if self.has_ended else self._socket.recv_into(_NOWHERE[:most], 0, _WITHOUT_COPY)
+        except OSError:
+            return 0
 
     @types.coroutine
     def read(self, target: memoryview | None = None, at_least: int = 1) -> Generator[object, int, int]:
