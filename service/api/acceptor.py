@@ -4,12 +4,14 @@ import asyncio
 import logging
 import os
 import socket
+import struct
+import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from service.api.connections import LINGER_S, PROBES, HttpConnection, no_room
 from service.api.exchanges import last_reply
-from service.api.refuser import RefuserSpec
+from service.api.refuser import FLOOD_S, RefuserSpec
 from service.api.sockets import stamp_arrivals
 from service.processes.child import ChildProcess, describe_exit
 
@@ -18,14 +20,25 @@ log = logging.getLogger("abreast")
 _ACCEPTS_A_PASS = 16  # of the event loop. libuv takes one, and under load the others would wait for seconds
 _CORES_A_REFUSER, _MOST_REFUSERS = 4, 4
 _RETRY_S = 1.0
+_REVIEW_S = 0.01
+_QUEUE_LENGTH = struct.Struct("24xI")  # of a listener, in `tcp_info`
 
 
 class Acceptor:
-    """The refusers start when a connection first finds no room."""
+    """There is no room at the limit. In a flood, which would soon reach it, there is none while the front is overloaded
+    either: more connections would only bring more requests to refuse. The refusers start when they are first needed.
+    """
 
     def __init__(
-        self, listener: socket.socket, most: int, new_connection: Callable[[socket.socket], HttpConnection]
+        self,
+        listener: socket.socket,
+        most: int,
+        new_connection: Callable[[socket.socket], HttpConnection],
+        is_overloaded: Callable[[], bool],
     ) -> None:
+        self._is_overloaded = is_overloaded
+        self._flood_ends = 0.0
+        self._review_timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._listener = listener
         self._most = most
@@ -40,7 +53,7 @@ class Acceptor:
         for each in (listener, self._probes, self._refusers_probes):
             each.setblocking(False)
         stamp_arrivals(listener)
-        self._loop.add_reader(self._probes.fileno(), self._take_probe)
+        self._loop.add_reader(self._probes.fileno(), self._hear_refuser)
         self._listen()
 
     async def close(self) -> None:
@@ -55,6 +68,10 @@ class Acceptor:
         os.close(self._fill_fd)
         await asyncio.gather(*self._adoptions)
 
+    def _has_room(self) -> bool:
+        is_flooded = time.monotonic() < self._flood_ends
+        return len(self._within_limit) < self._most and not (is_flooded and self._is_overloaded())
+
     def _listen(self) -> None:
         if self._is_open:
             if self._is_full:
@@ -64,26 +81,49 @@ class Acceptor:
 
     def _on_waiting(self) -> None:
         try:
-            if len(self._within_limit) < self._most:
+            if self._has_room():
                 self._accept()
             else:
-                self._start_refusers()
+                self._hand_over()
+        except (BlockingIOError, ConnectionError):
+            pass
         except OSError as error:
             log.error("New connections must wait, since the server is short of memory or files: %s", error)
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(_RETRY_S, self._listen)
-        if self._refusers and len(self._within_limit) >= self._most and not self._is_full:
-            self._is_full = True
-            self._loop.remove_reader(self._listener.fileno())
-            os.write(self._fill_fd, b".")
 
     def _accept(self) -> None:
-        with suppress(BlockingIOError, ConnectionError):
-            for _ in range(min(_ACCEPTS_A_PASS, self._most - len(self._within_limit))):
-                self._adopt(self._listener.accept()[0], self._within_limit)
+        for _ in range(min(_ACCEPTS_A_PASS, self._most - len(self._within_limit))):
+            self._adopt(self._listener.accept()[0], self._within_limit)
+        tcp_info = self._listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.size)
+        if len(self._within_limit) + _QUEUE_LENGTH.unpack(tcp_info)[0] > self._most:
+            self._flood_ends = time.monotonic() + FLOOD_S
+            if not self._has_room():
+                self._hand_over()
 
-    def _take_probe(self) -> None:
-        for fd in socket.recv_fds(self._probes, 1, 1)[1]:
+    def _hand_over(self) -> None:
+        self._start_refusers()
+        self._is_full = True
+        self._loop.remove_reader(self._listener.fileno())
+        os.write(self._fill_fd, b".")
+        self._review_soon()
+
+    def _review_soon(self) -> None:
+        """Not at once, or in a flood the refusers would be called off more often than they could work."""
+        if self._is_full and self._review_timer is None and len(self._within_limit) < self._most:
+            self._review_timer = self._loop.call_later(_REVIEW_S, self._review)
+
+    def _review(self) -> None:
+        self._review_timer = None
+        if self._has_room():
+            self._listen()
+        elif self._is_open:
+            self._review_soon()
+
+    def _hear_refuser(self) -> None:
+        if not (fds := socket.recv_fds(self._probes, 1, 1)[1]):
+            self._flood_ends = time.monotonic() + FLOOD_S
+        for fd in fds:
             os.set_inheritable(fd, False)
             if len(self._over_limit) < self._most:
                 self._adopt(socket.socket(fileno=fd), self._over_limit).is_over_limit = True
@@ -107,13 +147,10 @@ class Acceptor:
 
     def _forget(self, connection: HttpConnection) -> None:
         self._over_limit.discard(connection)
-        if connection in self._within_limit:
-            self._within_limit.remove(connection)
-            if self._is_full and self._is_open:  # while there is a queue, the refusers go on without a break
-                with suppress(OSError):
-                    self._accept()
-            if len(self._within_limit) == self._most - 1:
-                self._listen()
+        self._within_limit.discard(connection)
+        if self._is_full and time.monotonic() >= self._flood_ends and self._has_room():
+            self._listen()
+        self._review_soon()
 
     def _start_refusers(self) -> None:
         fds = self._listener.fileno(), self._full_fd, self._refusers_probes.fileno()

@@ -25,7 +25,10 @@ _LAST_UPLOAD_S = 2.0  # once the server is told to stop
 
 
 def no_room(most: int) -> RequestError:
-    message = f"The server has its limit of {most} connections. Reuse connections, or raise limits.max_connections."
+    message = (
+        f"More connections are open or arriving than the server can take, and its limit is {most}. "
+        "Reuse connections, or raise limits.max_connections."
+    )
     return RequestError("connections", message, retry_after_s=1)
 
 

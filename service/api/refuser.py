@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from service.processes.channel import Channel
 
+FLOOD_S, _FLOOD_REFUSALS = 0.5, 64  # a flood goes on while a refuser has so many in this time
 _ACCEPTS_AT_ONCE = 32
 _EPOLLEXCLUSIVE = 1 << 28  # portable builds of Python do not name it
 
@@ -19,7 +20,9 @@ _EPOLLEXCLUSIVE = 1 << 28  # portable builds of Python do not name it
 class RefuserSpec(NamedTuple):
     listener_fd: int
     full_fd: int  # readable while the front has no room
-    probes_fd: int  # takes the connections of health checks to the front
+    probes_fd: (
+        int  # takes the connections of health checks to the front. A message with none says that there is a flood
+    )
     probe_starts: tuple[bytes, ...]
     refusal: bytes
     most_connections: int
@@ -38,6 +41,7 @@ class _Refuser:
         self._discarded = bytearray(1 << 20)  # never written: MSG_TRUNC copies nothing
         self._open: OrderedDict[int, tuple[socket.socket, float]] = OrderedDict()  # and until when, soonest first
         self._refused: set[int] = set()
+        self._count, self._counting_since = 0, 0.0
         self._is_full = select.poll()
         self._is_full.register(spec.full_fd, select.POLLIN)
         self._poller = select.epoll()
@@ -91,6 +95,16 @@ class _Refuser:
         with suppress(OSError):
             connection.send(self._spec.refusal, socket.MSG_MORE | socket.MSG_DONTWAIT)  # in one packet with its end
             connection.shutdown(socket.SHUT_WR)
+        self._count += 1
+        if self._count == _FLOOD_REFUSALS:
+            self._report_flood()
+
+    def _report_flood(self) -> None:
+        now = time.monotonic()
+        if now - self._counting_since < FLOOD_S:
+            with suppress(OSError):
+                self._probes.send(b".")
+        self._count, self._counting_since = 0, now
 
     def _expire(self) -> None:
         now = time.monotonic()

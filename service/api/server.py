@@ -27,7 +27,7 @@ from service.api.acceptor import Acceptor
 from service.api.app import behind_middleware, create_app
 from service.api.connections import HttpConnection, Responders
 from service.api.keys import ApiKey, load_api_key
-from service.config.schema import Config, LimitsConfig
+from service.config.schema import Config
 from service.models.defaults.embedded import SHAPES_PICTURE
 from service.models.selection import ConfigSource
 from service.runtime.errors import stopping
@@ -39,16 +39,20 @@ log = logging.getLogger("abreast")
 _KEEP_ALIVE_S = 75  # longer than a proxy's, so that the proxy is the one to close
 _SPARE_FILES, _LEAST_SPARE_FILES = 256, 40  # for the lanes, the builder and the telemetry
 _DRAIN_LIMIT_S = 60
+_BACKLOG = 8192  # or the kernel's limit. Beyond it, a client tries again only after a second
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, responders: Responders, limits: LimitsConfig, listener: socket.socket) -> None:
+    def __init__(self, app: FastAPI, responders: Responders, runtime: Runtime, listener: socket.socket) -> None:
+        limits = runtime.config.limits
         timeouts: dict[str, Any] = {"timeout_keep_alive": _KEEP_ALIVE_S, "timeout_graceful_shutdown": _DRAIN_LIMIT_S}
         super().__init__(
             uvicorn.Config(app, ws="none", lifespan="off", log_config=None, server_header=False, **timeouts)
         )
         new_connection = partial(HttpConnection, responders, limits, self.config, self.server_state)
-        self._start_accepting = partial(Acceptor, listener, limits.max_connections, new_connection)
+        self._start_accepting = partial(
+            Acceptor, listener, limits.max_connections, new_connection, runtime.intake.is_overloaded
+        )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
@@ -86,7 +90,7 @@ async def _run(config: Config, source: ConfigSource, key: ApiKey | None, listene
     reloader = Reloader(runtime, source, partial(_key_has_changed, config, key))
     app = create_app(runtime, key, reloader)
     middleware = behind_middleware(app, key, config.server.access_log)
-    server = _Server(app, middleware.responder, config.limits, listener)
+    server = _Server(app, middleware.responder, runtime, listener)
 
     def on_signal() -> None:
         log.info("Stopping at once" if server.should_exit else "Finishing admitted work, then stopping")
@@ -137,7 +141,7 @@ async def _run_models(runtime: Runtime, url: str) -> None:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 where both exist
-        return socket.create_server(address, family=family, backlog=2048)
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         remedies = {
             errno.EADDRINUSE: "the port is already in use. Stop the program that has it, or choose another with --port",

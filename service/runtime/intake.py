@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import math
 import time
 from collections.abc import Callable
 
@@ -11,8 +12,9 @@ from service.runtime.errors import RequestError
 _ARRIVALS_A_PASS = 8  # of the event loop. Between two passes the lanes are heard and answers are written
 _REFILL_AT = 4  # places left. To refill them in every pass would cost each request a callback
 _WAIT_SHARE = 0.25  # of a deadline. The rest is for the upload, the queue and the work
+_LATELY_S = 0.25
 # Of the front's time, the refusals of one priority get what other requests leave of the first share, or the second.
-_BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.25, 0.1
+_BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.25, 0.05
 _REFUSAL_BURST = 32  # so many in a row are never held
 _MOST_REQUEST_S = 0.002  # on a quiet server, most of the CPU time is not that of requests
 _LONGEST_HOLD_S = 2.0  # well within the timeouts of proxies
@@ -27,6 +29,11 @@ class Intake:
         self._waiting: list[tuple[int, int, float, asyncio.Future[None]]] = []
         self._order = itertools.count()
         self._places = _ARRIVALS_A_PASS
+        self._refused_at = -math.inf
+
+    def is_overloaded(self) -> bool:
+        """Requests wait to enter, and some have lately waited too long."""
+        return bool(self._waiting) and time.monotonic() - self._refused_at < _LATELY_S
 
     def enter(self, priority: int, deadline_s: float) -> "asyncio.Future[None] | None":
         """None where the request may go on at once. Otherwise the future ends in its turn, or with a refusal."""
@@ -50,6 +57,7 @@ class Intake:
             if turn.done():
                 continue
             if now > give_up:
+                self._refused_at = now
                 turn.set_exception(_too_busy())
             else:
                 self._places -= 1

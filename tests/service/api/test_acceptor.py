@@ -1,13 +1,21 @@
 """Connections beyond the limit."""
 
+import asyncio
 import os
 import signal
 import socket
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import httpx
 import pytest
+import uvicorn
+import uvloop
+from uvicorn.server import ServerState
 
+from service.api.acceptor import Acceptor
+from service.api.connections import HttpConnection
+from service.config.schema import LimitsConfig
 from tests.scenes import PICTURE, assert_error, assert_found_the_scene, shapes_table
 from tests.servers import descendants, eventually, is_running, serving
 
@@ -102,3 +110,35 @@ def test_refusers_start_only_when_needed_and_end_with_the_front(ending):
         assert server.process.wait(60) == (0 if ending == signal.SIGTERM else -ending)
         assert started and eventually(lambda: not any(map(is_running, started)))
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("burst", "is_overloaded", "served"), [(40, True, 40), (60, False, 40), (60, True, 16)], ids=str
+)
+def test_a_flood_is_refused_below_the_limit_only_while_the_front_is_overloaded(
+    burst, is_overloaded, served, monkeypatch
+):
+    monkeypatch.setattr("service.api.acceptor.FLOOD_S", 600)
+
+    def responder(exchange):
+        async def respond():
+            exchange.reply(b"{}")
+
+        return respond
+
+    async def scenario(listener, clients):
+        new_connection = partial(
+            HttpConnection, responder, LimitsConfig(), uvicorn.Config(None, log_config=None), ServerState()
+        )
+        acceptor = Acceptor(listener, 40, new_connection, lambda: is_overloaded)
+        try:
+            return [await asyncio.to_thread(client.recv, 12) for client in clients]
+        finally:
+            await acceptor.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        clients = [stack.enter_context(socket.create_connection(listener.getsockname(), 60)) for _ in range(burst)]
+        for client in clients:
+            client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        statuses = uvloop.run(scenario(listener, clients))
+    assert statuses == [b"HTTP/1.1 200"] * served + [b"HTTP/1.1 429"] * (burst - served)

@@ -1,4 +1,5 @@
 import asyncio
+import math
 
 import pytest
 
@@ -6,7 +7,9 @@ from service.runtime.errors import RequestError
 from service.runtime.intake import Intake, RefusalPacer
 
 
-def test_a_crowd_enters_by_priority_and_those_who_waited_too_long_are_refused():
+def test_a_crowd_enters_by_priority_and_those_who_waited_too_long_are_refused(monkeypatch):
+    monkeypatch.setattr("service.runtime.intake._LATELY_S", math.inf)
+
     async def scenario():
         intake, entered = Intake(), []
 
@@ -22,7 +25,11 @@ def test_a_crowd_enters_by_priority_and_those_who_waited_too_long_are_refused():
         assert entered == [*range(8), "a", *range(8, 14), "deadline"]
         await asyncio.sleep(0)
         await asyncio.sleep(0)
+        assert not intake.is_overloaded()
         assert intake.enter(2, 1) is None
+        while intake.enter(2, 1) is None:
+            assert not intake.is_overloaded()
+        assert intake.is_overloaded()
 
     asyncio.run(scenario())
 
