@@ -33,7 +33,7 @@ def no_room(most: int) -> RequestError:
 
 
 class HttpConnection(SocketReader):
-    """HTTP/1.1, as uvicorn's protocol. Its own spends a task, three timers and two copies of the body on a request."""
+    """HTTP/1.1 for uvicorn's server, whose own protocol spends a task, three timers and two copies on a request."""
 
     def __init__(
         self,
