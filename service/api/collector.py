@@ -1,10 +1,10 @@
 """The server's Prometheus metrics. Only times are counted here; all else is read from its owner at each scrape."""
 
-from bisect import bisect_left
+import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
-from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -23,6 +23,7 @@ _STAGES = ("queue", "preprocess", "infer", "postprocess")
 _STAGE_BOUNDS_S = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0, 5.0)
 _REQUEST_BOUNDS_S = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.033, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
 _GIGA = 1e9
+_TIMES_AT_ONCE = 256  # requests whose times enter the histograms together
 
 Values = Mapping[tuple[str, ...], float | None]  # by the labels' values
 
@@ -31,17 +32,17 @@ class _Histogram:
     """prometheus-client's own takes a lock and walks its buckets, five times a request on the event loop."""
 
     def __init__(self, bounds: Iterable[float]) -> None:
-        self._bounds = sorted(set(bounds))
-        self._counts = [0] * (len(self._bounds) + 1)
+        self._counts = dict.fromkeys((*bounds, math.inf), 0)  # of the times up to each bound
         self._sum = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(self._bounds, seconds)] += 1
-        self._sum += seconds
+    def observe(self, seconds: Iterable[float]) -> None:
+        ordered = sorted(seconds)
+        self._sum += sum(ordered)
+        for bound in self._counts:
+            self._counts[bound] += bisect_right(ordered, bound)
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
-        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
-        family.add_metric(labels, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum)
+        family.add_metric(labels, [(floatToGoString(bound), count) for bound, count in self._counts.items()], self._sum)
 
 
 class Metrics(Collector):
@@ -54,6 +55,7 @@ class Metrics(Collector):
         self._stages: defaultdict[str, list[_Histogram]] = defaultdict(
             lambda: [_Histogram(_STAGE_BOUNDS_S) for _ in _STAGES]
         )
+        self._new_times: defaultdict[str, list[tuple[float, ...]]] = defaultdict(list)
         self._busy_s: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._held_s: defaultdict[tuple[str, str], float] = defaultdict(float)
         self.registry = CollectorRegistry()
@@ -68,13 +70,16 @@ class Metrics(Collector):
         self._held_s[replica] += record.held_s
         if record.prepare_s is None or record.finish_s is None:
             return
-        total_s = record.ended - record.arrived
-        queue, preprocess, infer, postprocess = self._stages[record.model]
-        queue.observe(max(0.0, total_s - record.prepare_s - record.run_s - record.finish_s))
-        preprocess.observe(record.prepare_s)
-        infer.observe(record.run_s)
-        postprocess.observe(record.finish_s)
-        self._totals[record.model].observe(total_s)
+        total_s, stages_s = record.ended - record.arrived, record.prepare_s + record.run_s + record.finish_s
+        times = self._new_times[record.model]
+        times.append((total_s, max(0.0, total_s - stages_s), record.prepare_s, record.run_s, record.finish_s))
+        if len(times) == _TIMES_AT_ONCE:
+            self._observe(record.model)
+
+    def _observe(self, model: str) -> None:
+        columns = zip(*self._new_times.pop(model, ()), strict=True)
+        for histogram, seconds in zip((self._totals[model], *self._stages[model]), columns, strict=False):
+            histogram.observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         runtime = self._runtime
@@ -116,6 +121,7 @@ class Metrics(Collector):
             "abreast_stage_seconds", "The stages of answered requests.", labels=["model", "stage"]
         )
         for name in request_counts.outcomes:
+            self._observe(name)
             self._totals[name].add_to(totals, name)
             for stage, histogram in zip(_STAGES, self._stages[name], strict=True):
                 histogram.add_to(stages, name, stage)

@@ -66,7 +66,7 @@ class History:
         self._origin = self._second_began = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._latencies: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_MOST_LATENCIES))
-        self._deadlines_s: dict[str, tuple[float, float]] = {}
+        self._deadlines_s: defaultdict[str, list[float]] = defaultdict(list)
         self._busy_s: dict[str, float] = {}
         self._outcomes_before: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
         self._refusals_before: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -80,11 +80,10 @@ class History:
             self._begin_second()
 
     def record(self, record: RequestRecord) -> None:
-        self.follow()
+        if self._timer is None:
+            self.follow()
         if record.deadline != record.ended:  # which it is where the request never came as far as admission
-            allowed_s = record.deadline - record.arrived
-            least, most = self._deadlines_s.get(record.model, (allowed_s, allowed_s))
-            self._deadlines_s[record.model] = min(least, allowed_s), max(most, allowed_s)
+            self._deadlines_s[record.model].append(record.deadline - record.arrived)
         device, started, run_s = record.device, record.started, record.run_s
         if device is None or started is None or run_s is None:
             return
@@ -118,6 +117,7 @@ class History:
     def _sum_up(self, name: str) -> ModelSecond:
         latencies = sorted(self._latencies[name])
         self._latencies[name].clear()
+        deadlines_s = self._deadlines_s.pop(name, None)
         outcomes = self._request_counts.outcomes[name] - self._outcomes_before[name]
         refusals = self._request_counts.refusals[name] - self._refusals_before[name]
         self._outcomes_before[name].update(outcomes)
@@ -127,7 +127,7 @@ class History:
             refusals=dict(refusals),
             p50_ms=_percentile_ms(latencies, 50),
             p99_ms=_percentile_ms(latencies, 99),
-            deadlines_ms=[round(1000 * each, 3) for each in self._deadlines_s.pop(name, ())] or None,
+            deadlines_ms=[round(1000 * pick(deadlines_s), 3) for pick in (min, max)] if deadlines_s else None,
         )
 
 
