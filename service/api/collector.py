@@ -42,7 +42,8 @@ class _Histogram:
             self._counts[bound] += bisect_right(ordered, bound)
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
-        family.add_metric(labels, [(floatToGoString(bound), count) for bound, count in self._counts.items()], self._sum)
+        buckets = zip(map(floatToGoString, self._counts), self._counts.values(), strict=True)
+        family.add_metric(labels, list(buckets), self._sum)
 
 
 class Metrics(Collector):
