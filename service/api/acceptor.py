@@ -25,8 +25,8 @@ _QUEUE_LENGTH = struct.Struct("24xI")  # of a listener, in `tcp_info`
 
 
 class Acceptor:
-    """There is no room at the limit. In a flood, which would soon reach it, there is none while the front is overloaded
-    either: more connections would only bring more requests to refuse. The refusers start when they are first needed.
+    """In a flood that would reach the limit, an overloaded server only replaces the connections that close: more would
+    only bring more requests to refuse. The refusers start when they are first needed.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class Acceptor:
     ) -> None:
         self._is_overloaded = is_overloaded
         self._flood_ends = 0.0
+        self._flood_limit = 0
         self._review_timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._listener = listener
@@ -68,9 +69,13 @@ class Acceptor:
         os.close(self._fill_fd)
         await asyncio.gather(*self._adoptions)
 
-    def _has_room(self) -> bool:
-        is_flooded = time.monotonic() < self._flood_ends
-        return len(self._within_limit) < self._most and not (is_flooded and self._is_overloaded())
+    def _room(self) -> int:
+        count = len(self._within_limit)
+        if time.monotonic() >= self._flood_ends:
+            self._flood_limit = 0
+            return self._most - count
+        self._flood_limit = max(self._flood_limit, count, min(self._most, _ACCEPTS_A_PASS))
+        return (self._flood_limit if self._is_overloaded() else self._most) - count
 
     def _listen(self) -> None:
         if self._is_open:
@@ -81,8 +86,8 @@ class Acceptor:
 
     def _on_waiting(self) -> None:
         try:
-            if self._has_room():
-                self._accept()
+            if room := self._room():
+                self._accept(min(room, _ACCEPTS_A_PASS))
             else:
                 self._hand_over()
         except (BlockingIOError, ConnectionError):
@@ -92,13 +97,13 @@ class Acceptor:
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(_RETRY_S, self._listen)
 
-    def _accept(self) -> None:
-        for _ in range(min(_ACCEPTS_A_PASS, self._most - len(self._within_limit))):
+    def _accept(self, count: int) -> None:
+        for _ in range(count):
             self._adopt(self._listener.accept()[0], self._within_limit)
         tcp_info = self._listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.size)
         if len(self._within_limit) + _QUEUE_LENGTH.unpack(tcp_info)[0] > self._most:
             self._flood_ends = time.monotonic() + FLOOD_S
-            if not self._has_room():
+            if not self._room():
                 self._hand_over()
 
     def _hand_over(self) -> None:
@@ -115,7 +120,7 @@ class Acceptor:
 
     def _review(self) -> None:
         self._review_timer = None
-        if self._has_room():
+        if self._room():
             self._listen()
         elif self._is_open:
             self._review_soon()
@@ -148,7 +153,7 @@ class Acceptor:
     def _forget(self, connection: HttpConnection) -> None:
         self._over_limit.discard(connection)
         self._within_limit.discard(connection)
-        if self._is_full and time.monotonic() >= self._flood_ends and self._has_room():
+        if self._is_full and time.monotonic() >= self._flood_ends and self._room():
             self._listen()
         self._review_soon()
 

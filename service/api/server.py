@@ -51,7 +51,7 @@ class _Server(uvicorn.Server):
         )
         new_connection = partial(HttpConnection, responders, limits, self.config, self.server_state)
         self._start_accepting = partial(
-            Acceptor, listener, limits.max_connections, new_connection, runtime.intake.is_overloaded
+            Acceptor, listener, limits.max_connections, new_connection, runtime.refusal_pacer.has_lately_refused
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -12,11 +12,11 @@ from service.runtime.errors import RequestError
 _ARRIVALS_A_PASS = 8  # of the event loop. Between two passes the lanes are heard and answers are written
 _REFILL_AT = 4  # places left. To refill them in every pass would cost each request a callback
 _WAIT_SHARE = 0.25  # of a deadline. The rest is for the upload, the queue and the work
-_LATELY_S = 0.25
 # Of the front's time, the refusals of one priority get what other requests leave of the first share, or the second.
 _BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.25, 0.05
 _REFUSAL_BURST = 32  # so many in a row are never held
 _MOST_REQUEST_S = 0.002  # on a quiet server, most of the CPU time is not that of requests
+_LATELY_S = 0.25
 _LONGEST_HOLD_S = 2.0  # well within the timeouts of proxies
 # A pace that followed each burst would release its refusals as a burst again.
 _SAMPLE_REQUESTS, _SAMPLE_S = 64, 2.0
@@ -29,11 +29,6 @@ class Intake:
         self._waiting: list[tuple[int, int, float, asyncio.Future[None]]] = []
         self._order = itertools.count()
         self._places = _ARRIVALS_A_PASS
-        self._refused_at = -math.inf
-
-    def is_overloaded(self) -> bool:
-        """Requests wait to enter, and some have lately waited too long."""
-        return bool(self._waiting) and time.monotonic() - self._refused_at < _LATELY_S
 
     def enter(self, priority: int, deadline_s: float) -> "asyncio.Future[None] | None":
         """None where the request may go on at once. Otherwise the future ends in its turn, or with a refusal."""
@@ -57,7 +52,6 @@ class Intake:
             if turn.done():
                 continue
             if now > give_up:
-                self._refused_at = now
                 turn.set_exception(_too_busy())
             else:
                 self._places -= 1
@@ -86,6 +80,10 @@ class RefusalPacer:
         self._sample_began: tuple[float, float] = (0.0, 0.0)  # by the clock, and by the CPU's
         self._requests = self._refusals = 0
         self._next_at: dict[int, float] = {}
+        self._refused_at = -math.inf
+
+    def has_lately_refused(self) -> bool:
+        return time.monotonic() - self._refused_at < _LATELY_S
 
     def count_request(self, now: float) -> None:
         """Of any ending. A refusal is taken to cost what requests have lately cost on average."""
@@ -101,7 +99,7 @@ class RefusalPacer:
 
     def hold_s(self, priority: int, now: float) -> float:
         """How long to keep this refusal from its client."""
-        self._refusals += 1
+        self._refusals, self._refused_at = self._refusals + 1, now
         due = max(self._next_at.get(priority, 0.0), now - _REFUSAL_BURST * self._interval_s)
         self._next_at[priority] = min(due + self._interval_s, now + _LONGEST_HOLD_S)
         return max(0.0, due - now)

@@ -126,13 +126,21 @@ def test_a_flood_is_refused_below_the_limit_only_while_the_front_is_overloaded(
 
         return respond
 
+    def is_served(address):
+        with socket.create_connection(address, 60) as client:
+            client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            return client.recv(12).endswith(b"200")
+
     async def scenario(listener, clients):
         new_connection = partial(
             HttpConnection, responder, LimitsConfig(), uvicorn.Config(None, log_config=None), ServerState()
         )
         acceptor = Acceptor(listener, 40, new_connection, lambda: is_overloaded)
         try:
-            return [await asyncio.to_thread(client.recv, 12) for client in clients]
+            statuses = [await asyncio.to_thread(client.recv, 12) for client in clients]
+            clients[0].close()
+            await asyncio.to_thread(eventually, lambda: is_served(listener.getsockname()), what="a free place")
+            return statuses
         finally:
             await acceptor.close()
 

@@ -1,5 +1,5 @@
 import asyncio
-import math
+import time
 
 import pytest
 
@@ -7,9 +7,7 @@ from service.runtime.errors import RequestError
 from service.runtime.intake import Intake, RefusalPacer
 
 
-def test_a_crowd_enters_by_priority_and_those_who_waited_too_long_are_refused(monkeypatch):
-    monkeypatch.setattr("service.runtime.intake._LATELY_S", math.inf)
-
+def test_a_crowd_enters_by_priority_and_those_who_waited_too_long_are_refused():
     async def scenario():
         intake, entered = Intake(), []
 
@@ -25,11 +23,7 @@ def test_a_crowd_enters_by_priority_and_those_who_waited_too_long_are_refused(mo
         assert entered == [*range(8), "a", *range(8, 14), "deadline"]
         await asyncio.sleep(0)
         await asyncio.sleep(0)
-        assert not intake.is_overloaded()
         assert intake.enter(2, 1) is None
-        while intake.enter(2, 1) is None:
-            assert not intake.is_overloaded()
-        assert intake.is_overloaded()
 
     asyncio.run(scenario())
 
@@ -48,3 +42,11 @@ def test_refusals_wait_only_in_a_storm_and_only_those_of_its_priority():
     assert max(holds(200, 5)[0]) == 0
     in_a_storm, of_another = holds(900, 8)
     assert (in_a_storm[-1], of_another) == (pytest.approx(2, abs=0.01), 0)
+
+
+def test_a_refusal_is_soon_forgotten():
+    pacer = RefusalPacer()
+    pacer.hold_s(2, time.monotonic() - 1)
+    assert not pacer.has_lately_refused()
+    pacer.hold_s(2, time.monotonic() + 600)
+    assert pacer.has_lately_refused()
