@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from service.admission import refusals
 from service.admission.admitter import Admitter, Booking
+from service.admission.gaps import Gaps
 from service.admission.interface import JobSpec, Refusal
 from service.admission.limits import Limits
 from service.admission.outlook import Outlook
@@ -128,10 +129,11 @@ class AdmissionControl(Admitter):
         job.gives_way = job.priority != GUARANTEED and job.due - job.end >= rivals.reserve_s(job.end - now)
         price = Price()
         if rivals.all:
-            price = price_of(job, rivals, Setbacks(self._state, self._outlook, job, timetable, now), now)
+            setbacks = Setbacks(self._state, self._outlook, job, timetable, now)
+            price = price_of(job, rivals, setbacks, Gaps(self._state, job, now, timetable.own[:place]), now)
         holds = timetable.withdraw(place)
-        if price.gap_at is not None:
-            job.gives_way = True
+        if price.gap_at > -math.inf and not job.gives_way:
+            job.gives_way = not price.misses_a_gap
             if price.gap_at > job.start:
                 holds[job] = price.gap_at
         return _Verdict(Booking(job, among_waiting, holds), price, displacer < math.inf)

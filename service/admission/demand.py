@@ -18,6 +18,7 @@ _LEAST_LEFT = 0.05  # the share of the time that more valuable streams are taken
 _UNPROVEN_LOAD = 0.9  # clients that wait for their replies fill a device, and yet lose nothing
 _OVERLOAD_BURSTINESS = 2.0  # in overload only the next few arrivals matter, and there even cameras bunch
 _DRIFT_WEIGHT = 1.5
+_HOPE, _LEAST_HOPE = 1.5, 0.05
 
 
 class Demand:
@@ -54,6 +55,16 @@ class Demand:
     @property
     def busy_share(self) -> float:
         return min(1.0, self.goodput * self.interval_s)
+
+    @property
+    def fulfilled(self) -> float:
+        """The share of its `goodput` that it can hope for, given how much of it has been refused."""
+        return min(1.0, _LEAST_HOPE + _HOPE * (1 - self.stream.refused_share) / self.pattern.served_share)
+
+    def most_busy_share(self, span_s: float, harm: float) -> float:
+        """Of a span in which it suffers that harm. A long job seldom meets a light stream of short ones throughout."""
+        load, run_share = self.busy_share / (1 - harm), self.run_s / span_s
+        return min(1.0, load + math.sqrt(load * self.pattern.burstiness * run_share) + run_share)
 
     def share_with(self, betters: Sequence["Demand"], contention: ContentionModel) -> None:
         """Completes it, given the streams that take precedence."""

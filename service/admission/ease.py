@@ -26,7 +26,7 @@ class Ease:
         return (
             _AMPLE_SLOWDOWN * (depth + _AMPLE_JOBS) * self._longest_s <= self._least_allowed_s
             and not job.lane.stuck
-            and not any([stream.was_refused for stream in state.streams.values()])
+            and not any(stream.was_refused for stream in state.streams.values())
         )
 
     def _note(self, job: Job) -> None:

@@ -1,63 +1,64 @@
-"""The gaps between the coming requests of a stream that has a rhythm."""
+"""Where a job fits between the foreseen requests of a stream of higher priority."""
 
-import heapq
-import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from service.admission.demand import Demand
+from service.admission.busy_periods import BusyPeriods
+from service.admission.queues import Job
+from service.admission.rivals import Rival
+from service.admission.state import SchedulerState
 from service.admission.streams import Rhythm
 
-_MOST_FORESEEN = 64
+_MOST_PERIODS = 4  # that are foreseen beyond a newcomer's forecast end
 
 
-@dataclass(slots=True)
-class _BusyPeriod:
-    start: float
-    end: float
-    slack_s: float  # the delay that costs it, and those after it, no request
+class Gaps:
+    """For one job. A start is infinite where there is no gap within a period of the rival's rhythm."""
 
+    def __init__(self, state: SchedulerState, job: Job, now: float, ahead: Sequence[Job] = ()) -> None:
+        self._state, self._job, self._now, self._ahead = state, job, now, ahead
 
-def harmless_start(
-    demand: Demand, rhythm: Rhythm, harm: float, run_s: float, at: float, now: float, follows_s: float
-) -> float:
-    """The first moment from `at` on at which a run costs the stream nothing. It looks one period ahead."""
-    if harm == 0:
-        return at
-    earlier_from, earlier_to = at - follows_s, at
-    for period in _busy_periods(demand, rhythm, now, at + rhythm.period_s + run_s):
-        if harm == 1:
-            if at + run_s <= period.start + period.slack_s:
-                break
-            at = max(at, period.end)
-            continue
-        end = min(period.end + period.slack_s, period.start + (period.end - period.start) / (1 - harm))
-        overlap_s = period.slack_s / harm - max(0.0, min(earlier_to, end) - max(earlier_from, period.start))
-        if min(at + run_s, end) - max(at, period.start) > max(0.0, overlap_s):
-            at = end - max(0.0, overlap_s)
-    return at
+    def first(self, rival: Rival, rhythm: Rhythm) -> float:
+        """The job's first harmless start, if it had no queue and no deadline."""
+        now, period_s, run_s = self._now, rhythm.period_s, self._job.cost.typical_s * self._stretch(rival)
+        periods = self._busy_periods(rival, rhythm, now + period_s + run_s)
+        start = periods.harmless_start(now, run_s, max(rival.harms)[0])
+        return start if start < now + period_s else math.inf
 
+    def behind_queue(self, rival: Rival, rhythm: Rhythm) -> float:
+        """That of a newcomer which has been forecast, if it is in time. The jobs ahead need their gaps first."""
+        job, period_s, stretch, harm = self._job, rhythm.period_s, self._stretch(rival), max(rival.harms)[0]
+        periods = self._busy_periods(rival, rhythm, min(job.due, job.end + _MOST_PERIODS * period_s))
+        start = free_at = self._now
+        for other in (*self._ahead, job):
+            start, run_s = max(free_at, other.start), other.end - other.start
+            if not other.granted and other.priority > rival.demand.priority:
+                periods.forget_before(start)
+                run_s, asked = max(run_s, other.cost.typical_s * stretch), start
+                if (start := periods.harmless_start(start, run_s, harm)) > asked + period_s:
+                    return math.inf
+                periods.bear(start, run_s, harm)
+            free_at = start + run_s
+        # A job with no time in reserve is not slowed any further: other lanes wait for it.
+        end = free_at if job.gives_way else start + job.end - job.start
+        return start if start <= job.start or end <= job.due else math.inf
 
-def _busy_periods(demand: Demand, rhythm: Rhythm, now: float, until: float) -> list[_BusyPeriod]:
-    times, jitter_s, run_s = demand.stream.times, rhythm.jitter_s, demand.interval_s * demand.servers
-    free_at = demand.free_at(now)
-    periods = [_BusyPeriod(now, max(free_at), math.inf)] if max(free_at) > now else []
-    heapq.heapify(free_at)
-    for index in range(_MOST_FORESEEN):
-        cycles, source = divmod(index, rhythm.sources)
-        ready = max(now, times[source - rhythm.sources] + (cycles + 1) * rhythm.period_s) + demand.lead_s
-        if ready > until and (not periods or ready > periods[-1].end):
-            break
-        start = max(ready, free_at[0])
-        if start - ready > demand.slack_s:
-            continue
-        heapq.heapreplace(free_at, start + run_s)
-        slack_s = max(0.0, demand.slack_s - demand.margin_s - (start - ready))
-        if periods and start - jitter_s < periods[-1].end:
-            last = periods[-1]
-            last.end, last.slack_s = max(last.end, start + run_s + jitter_s), min(last.slack_s, slack_s)
-        else:
-            periods.append(_BusyPeriod(start - jitter_s, start + run_s + jitter_s, slack_s))
-    for later, earlier in itertools.pairwise(reversed(periods)):
-        earlier.slack_s = min(earlier.slack_s, later.slack_s + later.start - earlier.end)
-    return periods
+    def _stretch(self, rival: Rival) -> float:
+        """The job's slowdown, beside the rival or beside what runs now."""
+        return max(self._slowdown(self._job), 1 / (1 - rival.suffered))
+
+    def _slowdown(self, job: Job) -> float:
+        running = job.lane.running
+        return job.cost.slowdown[self._state.mask & ~(running.cost.bit if running else 0) | job.cost.bit]
+
+    def _busy_periods(self, rival: Rival, rhythm: Rhythm, until: float) -> BusyPeriods:
+        """As the jobs that other lanes are committed to leave them."""
+        state, demand, now = self._state, rival.demand, self._now
+        periods = BusyPeriods(demand, rhythm, now, until)
+        for lane in state.lanes.values():
+            at = now
+            for job in lane.committed() if lane not in demand.lanes and not lane.stuck else ():
+                at, run_s = max(at, job.ready), job.left_s * self._slowdown(job)
+                periods.bear(at, run_s, demand.harm(state.contention, job.cost))
+                at += run_s
+        return periods

@@ -1,14 +1,17 @@
 """Whether a job may start now, or must wait for the sake of others."""
 
 import math
+from typing import NamedTuple
 
 from service.admission.forecast import play_alone
+from service.admission.gaps import Gaps
 from service.admission.outlook import Outlook
 from service.admission.queues import Job
 from service.admission.state import SchedulerState
 from service.admission.timetable import Timetable
 
 _WORTH_A_WAIT = 7.0  # the price from which a job waits for higher priority's backlog to shrink
+_WORTH_A_DROP = 2.0  # the worth of a foreseen request, above which a job that gives way waits past its deadline
 _EASE = 2  # a job's slack must be this many times a delay for no forecast to be needed
 
 
@@ -19,14 +22,14 @@ def hold_until(state: SchedulerState, outlook: Outlook, job: Job, now: float) ->
     if job.not_before > now and job.hold_checked == state.jobs_ended:
         return job.not_before
     job.hold_checked = state.jobs_ended
-    until, spare_s = _for_higher_priority(outlook, job, now)
+    wait = _for_higher_priority(state, outlook, job, now)
     if job.lane.granted or job is not job.lane.waiting[0]:
-        if until > now:
-            return until
+        if wait.until > now:
+            return wait.until
         return None if _may_pass(state, job, now) else math.inf
-    if until > now and _can_wait(state, job, until + spare_s, now):
-        job.hold(until)
-        return until
+    if wait.until > now and _can_wait(state, job, wait, now):
+        job.hold(wait.until)
+        return wait.until
     if job.not_before > now or not _others_bear(state, job, job.cost.typical_s, now):
         _replan(state, job, now)
     return job.not_before if job.not_before > now else None
@@ -77,32 +80,42 @@ def _others_bear(state: SchedulerState, job: Job, span_s: float, now: float) -> 
     return True
 
 
-def _for_higher_priority(outlook: Outlook, job: Job, now: float) -> tuple[float, float]:
-    """Until when the job should wait for coming requests of higher priority, and the slack that it must then keep."""
-    until = now
+class _Wait(NamedTuple):
+    until: float
+    spare_s: float = 0.0  # the slack that it must keep after that
+    displacer: float = math.inf  # the priority for whose sake jobs that give way may even be late
+
+
+def _for_higher_priority(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> _Wait:
+    """How long the job should wait for coming requests of higher priority."""
+    until, displacer = now, math.inf
     if job.stream.mean_price < 1:
-        return until, 0.0
+        return _Wait(until)
     price = drain_s = spare_s = 0.0
     for rival in outlook.rivals(job, now).all:
-        if rival.is_foreseen(now):
-            if (gap := rival.gap(now, now)) < math.inf:
+        if rhythm := rival.foreseen(now):
+            if now < (gap := Gaps(state, job, now).first(rival, rhythm)) < math.inf:
                 until = max(until, gap)
+                if rival.weight > _WORTH_A_DROP:
+                    displacer = min(displacer, rival.demand.priority)
         elif rival.outranks:
             busy_s = sum(rival.demand.free_at(now)) / rival.demand.servers - now
             if (dear := rival.price(busy_s)) > rival.idle_price:
                 price += dear
                 drain_s = max(drain_s, job.cost.typical_s / 4, (busy_s - rival.demand.lead_s) / 2)
                 spare_s += _EASE * rival.demand.run_s
-    return (now + drain_s, spare_s) if price > _WORTH_A_WAIT and until < now + drain_s else (until, 0.0)
+    if price > _WORTH_A_WAIT and until < now + drain_s:
+        return _Wait(now + drain_s, spare_s)
+    return _Wait(until, displacer=displacer)
 
 
-def _can_wait(state: SchedulerState, job: Job, until: float, now: float) -> bool:
+def _can_wait(state: SchedulerState, job: Job, wait: _Wait, now: float) -> bool:
     timetable = Timetable(state, job, now)
     timetable.remember()
-    timetable.hold(job, until)
+    timetable.hold(job, wait.until + wait.spare_s)
     timetable.play()
     timetable.undo()
-    return timetable.first_late() is None
+    return timetable.most_late(wait.displacer) is None
 
 
 def _may_pass(state: SchedulerState, job: Job, now: float) -> bool:

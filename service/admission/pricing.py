@@ -4,12 +4,15 @@ import math
 from dataclasses import dataclass
 
 from service.admission.demand import Demand
+from service.admission.gaps import Gaps
 from service.admission.queues import Job
 from service.admission.rivals import Rival, Rivals
 from service.admission.setbacks import Setback, Setbacks
 
 _CROWDING_WEIGHT = 0.6
 _NEGLIGIBLE = 0.01
+_KEEPING_ITS_PLACE = 0.03  # against higher priority: enough to refuse a job that would only lengthen a full queue
+_MISSED_GAP_RISK = 0.3  # the chance that a job outside the gaps costs a foreseen request its place
 _LEAST_SHARE = 0.03  # of a device's time: a stream pays its equals nothing for so much
 
 
@@ -20,7 +23,8 @@ class Price:
     run: float = 0.0  # of its run, which any request of its stream would cost
     crowding: float = 0.0  # of its queue and its haste, which one that came at a better moment would not cost
     to_higher: float = 0.0  # of its run to higher priority, if nothing held it
-    gap_at: float | None = None  # it pays nothing to foreseen requests if it starts then, and gives way to them
+    gap_at: float = -math.inf  # it pays nothing to foreseen requests if it starts then
+    misses_a_gap: bool = False  # it may meet a request of higher priority all the same
     dearest: Demand | None = None
     _most: float = 0.0
 
@@ -36,6 +40,8 @@ def is_worth(price: Price, job: Job, own: Demand | None, now: float) -> bool:
     if price.run >= 1:
         return False
     displaces = own.lost_to_delay(own.interval_s, max(0.0, job.start - now - own.lead_s)) / own.left if own else 0.0
+    if own and not job.lane.depth:
+        displaces *= own.fulfilled  # or each request would leave the idle lane to the next
     return _CROWDING_WEIGHT * price.crowding <= (1 - price.run) * max(0.0, 1 - displaces) + _NEGLIGIBLE
 
 
@@ -44,12 +50,12 @@ def least_price(job: Job, rivals: Rivals, now: float) -> Price:
     price = Price(to_higher=sum([rival.idle_price for rival in rivals.all if rival.outranks]))
     tolerated, within_share = _exemptions(job, price.to_higher, now)
     for rival in rivals.all:
-        if rival.idle_price and not (tolerated or rival.is_foreseen(now) if rival.outranks else within_share):
+        if rival.idle_price and not (tolerated or rival.foreseen(now) if rival.outranks else within_share):
             price.charge(rival, rival.idle_price)
     return price
 
 
-def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, now: float) -> Price:
+def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, gaps: Gaps, now: float) -> Price:
     """The job has just been fitted into the timetable."""
     found = [(rival, setbacks.of(rival), _price_of_haste(job, rival, now)) for rival in rivals.all]
     price = Price(
@@ -60,15 +66,27 @@ def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, now: float) -> Price:
         if within_share and not rival.outranks and not rival.is_own:
             continue
         kept = _kept_waiting(job, rival)
-        queued_s, run, crowding = kept * setback.queued_s, 0.0, 0.0
+        busy_s, queued_s = kept * setback.busy_s, kept * setback.queued_s
+        holds = _price_of_holds(rival, setback, queued_s)
+        rhythm = None if tolerated else rival.foreseen(now)
+        if rhythm and (start := gaps.behind_queue(rival, rhythm)) < math.inf:
+            price.gap_at = max(price.gap_at, start)
+            price.charge(rival, 0.0, holds)
+            continue
+        run, crowding = rival.price(busy_s), 0.0
         if rival.outranks and tolerated:
-            crowding = rival.price(queued_s) - rival.price(kept * setback.busy_s) if rival.shares_lane else 0.0
-        elif rival.is_foreseen(now) and (start := _gap_for(job, rival, setbacks.busy_since, now)) < math.inf:
-            price.gap_at = start if price.gap_at is None else max(price.gap_at, start)
+            run, crowding = 0.0, rival.price(queued_s) - run if rival.shares_lane else 0.0
         else:
-            run = rival.price(kept * setback.busy_s)
             crowding = max(haste, rival.price(queued_s) if setback.queued_s > setback.busy_s else 0.0) - run
-        price.charge(rival, run, max(0.0, crowding) + _price_of_holds(rival, setback, queued_s))
+        crowding = max(0.0, crowding) + holds
+        if rival.outranks and (rival.harm or rival.suffered):
+            price.misses_a_gap = True
+            crowding += 0.0 if job.gives_way else _KEEPING_ITS_PLACE
+        if rhythm:
+            run = run if job.gives_way else max(run, _MISSED_GAP_RISK * rival.weight)
+            if gaps.first(rival, rhythm) < math.inf:  # so it only came at a bad moment
+                run, crowding = 0.0, crowding + run / _CROWDING_WEIGHT
+        price.charge(rival, run, crowding)
     return price
 
 
@@ -84,16 +102,6 @@ def _price_of_haste(job: Job, rival: Rival, now: float) -> float:
         return 0.0
     lost_to_run, wait_s = rival.demand.lost_to_run, job.start - now
     return rival.weight * (lost_to_run(rival.harm, wait_s + rival.span_s, 0.0) - lost_to_run(rival.harm, wait_s, 0.0))
-
-
-def _gap_for(job: Job, rival: Rival, busy_since: float, now: float) -> float:
-    """When the job can run between the rival's requests. One that gives way is put in a gap when its turn comes."""
-    if job.gives_way:
-        return -math.inf if rival.gap(now, now) < math.inf else math.inf
-    if job.start >= now + 1 / rival.demand.rate:
-        return math.inf
-    start = rival.gap(job.start, now, follows_s=job.start - busy_since)
-    return start if start - job.start <= max(0.0, job.due - job.end) else math.inf
 
 
 def _kept_waiting(job: Job, rival: Rival) -> float:

@@ -6,9 +6,8 @@ from functools import cached_property
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
 from service.admission.demand import Demand
-from service.admission.gaps import harmless_start
 from service.admission.queues import Job, LaneQueue
-from service.admission.streams import GUARANTEED, RequestStream
+from service.admission.streams import GUARANTEED, RequestStream, Rhythm
 
 _TOLERATED_LOSS = 0.012  # of the highest priority's requests, as forecast, to a stream of lower priority
 _MIDDLE_WORTH = 2.0  # a request of a priority that is not the highest, in those of a lower one
@@ -33,25 +32,15 @@ class Rival:
         blind_s = min(demand.lead_s, max(0.0, job.prepare_s - (job.deadline - job.typical_end)))
         self.idle_price = 0.0 if self.is_own else weight * demand.lost_to_run(self.harm, self.span_s + blind_s, 0.0)
 
-    def is_foreseen(self, now: float) -> bool:
-        return self.outranks and self.demand.rhythm(now) is not None
+    def foreseen(self, now: float) -> Rhythm | None:
+        """If the job has to look for gaps between the stream's requests."""
+        return self.demand.rhythm(now) if self.outranks else None
 
     def price(self, busy_s: float) -> float:
         """Of starting while the stream has so much work in hand."""
         if self.is_own or busy_s <= 0:
             return self.idle_price
         return max(self.idle_price, self.weight * self.demand.lost_to_run(self.harm, self.span_s, busy_s))
-
-    def gap(self, at: float, now: float, follows_s: float = 0.0) -> float:
-        """The first start from `at` on that fits between the stream's requests; infinite if there is none.
-
-        The runs that it follows without a pause may have used up the slack of a request.
-        """
-        rhythm = self.demand.rhythm(now)
-        assert rhythm is not None
-        harm, run_s = max(self.harms)[0], self.run_s / (1 - self.suffered)
-        start = harmless_start(self.demand, rhythm, harm, run_s, at, now, follows_s)
-        return start if start < at + rhythm.period_s else math.inf
 
     def delay_s(self, allowed_s: float) -> float:
         """What a job with that deadline loses by giving way to one of the stream's requests."""
@@ -82,9 +71,10 @@ class Rivals:
         ]
         speeds: dict[LaneQueue, float] = {}
         for rival in self.all:
-            for lane, (_, suffered) in zip(rival.demand.lanes, rival.harms, strict=False):
+            for lane, (harm, suffered) in zip(rival.demand.lanes, rival.harms, strict=False):
                 if suffered < 1:
-                    speeds[lane] = min(speeds.get(lane, 1.0), 1 - suffered)
+                    speed = 1 - suffered * rival.demand.most_busy_share(rival.run_s, harm)
+                    speeds[lane] = min(speeds.get(lane, 1.0), speed)
         self.worst_harm = 1 - math.prod(speeds.values())  # the share of its speed that it loses to all at once
 
     def reserve_s(self, span_s: float) -> float:

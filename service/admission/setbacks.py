@@ -33,10 +33,6 @@ class Setbacks:
             if other is not job and (until := _sheltered_until(other, other.end, harm)) > now:
                 self._squeezed.append((other, _sheltered_until(other, other.former_end, harm), until))
 
-    @property
-    def busy_since(self) -> float:
-        return self._timetable.busy_since(self._job)
-
     def of(self, rival: Rival) -> Setback:
         job, demand, now = self._job, rival.demand, self._now
         if self._contention.takes_turns:

@@ -75,8 +75,8 @@ class Timetable:
         """The jobs that end later than they did when it was remembered."""
         return [job for job in self.jobs() if job.end > job.former_end + _INSTANT_S] if self._remembered else []
 
-    def first_late(self, displacer: float = math.inf) -> Job | None:
-        """Jobs that give way to the priority of a `displacer` do not count."""
+    def most_late(self, displacer: float = math.inf) -> Job | None:
+        """A hold for its sake often serves the others too. Jobs that give way to a `displacer` do not count."""
         late = [
             job
             for queue in self.queues.values()
@@ -85,14 +85,14 @@ class Timetable:
             and job.end > max(job.due, job.former_end) + _INSTANT_S
             and not (job.gives_way and job.priority > displacer)
         ]
-        return min(late, key=lambda job: job.end, default=None)
+        return max(late, key=lambda job: job.end - max(job.due, job.former_end), default=None)
 
     def settle(self, displacer: float = math.inf) -> Job | None:
         """Holds jobs until all are on time. Returns one for which that failed."""
         holds = 0
         while True:
             self.play()
-            late = self.first_late(displacer)
+            late = self.most_late(displacer)
             if late is None or holds == _MOST_HOLDS or not self._make_room_for(late, displacer):
                 return late
             holds += 1
@@ -134,7 +134,7 @@ class Timetable:
         return bool(pauses)
 
     def _pauses(self, lane: LaneQueue, late: Job, lacks_s: float, displacer: float) -> Iterator[_Pause]:
-        gained_s, slack_s, busy_since = 0.0, math.inf, self.busy_since(late)
+        gained_s, slack_s, busy_since = 0.0, math.inf, self._busy_since(late)
         for job in reversed(self.queues[lane]):
             if job.granted or gained_s >= lacks_s:
                 return
@@ -156,7 +156,7 @@ class Timetable:
             if until > job.start + _INSTANT_S:
                 yield _Pause(job, until, min(gained_s / lacks_s, 1.0), slack_s - (until - job.start))
 
-    def busy_since(self, job: Job) -> float:
+    def _busy_since(self, job: Job) -> float:
         """From when its lane works without a pause up to it."""
         queue, since = self.queues[job.lane], job.start
         for earlier in reversed(queue[: queue.index(job)]):
