@@ -51,12 +51,13 @@ class AdmissionControl(Admitter):
                 self._state.outlook_until = now
         soonest = first if len(jobs) == 1 else min(jobs, key=lambda job: job.lane.work_s + job.cost.typical_s)
         if self._outlook.ease.has_ample_time(soonest, now) and (verdict := self._append(soonest, now)):
-            verdicts = [verdict]
+            jobs, verdicts = [soonest], [verdict]
         else:
             verdicts = [self._judge(job, now) for job in jobs]
         best = verdicts[0] if len(verdicts) == 1 else min(verdicts, key=_preference)
-        if prices := [verdict.price.to_higher for verdict in verdicts if verdict.price is not None]:
-            stream.count_price(min(prices))
+        for job, each in zip(jobs, verdicts, strict=True):
+            if each.price is not None:
+                stream.prices[job.cost].add(each.price.to_higher)
         if feasible:
             stream.count(refused=isinstance(best.answer, Refusal))
         if not isinstance(best.answer, Refusal):

@@ -28,6 +28,8 @@ class Gaps:
     def behind_queue(self, rival: Rival, rhythm: Rhythm) -> float:
         """That of a newcomer which has been forecast, if it is in time. The jobs ahead need their gaps first."""
         job, period_s, stretch, harm = self._job, rhythm.period_s, self._stretch(rival), max(rival.harms)[0]
+        if not job.gives_way and job.lane.waiting and job.start >= self._now + 1 / rival.demand.rate:
+            return math.inf  # in a queue and with no time in reserve, it can rely on the next request's time only
         periods = self._busy_periods(rival, rhythm, min(job.due, job.end + _MOST_PERIODS * period_s))
         start = free_at = self._now
         for other in (*self._ahead, job):

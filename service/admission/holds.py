@@ -40,7 +40,7 @@ def may_go_ahead(state: SchedulerState, outlook: Outlook, job: Job, now: float) 
     lane, contention = job.lane, state.contention
     if job.not_before <= now and outlook.ease.has_ample_time(job, now):
         return True
-    if job.not_before > now or job.stream.mean_price >= 1 or _must_take_turns(state, job):
+    if job.not_before > now or not job.is_tolerated or _must_take_turns(state, job):
         return False
     run_s = job.cost.typical_s
     for other in lane.granted:
@@ -89,7 +89,7 @@ class _Wait(NamedTuple):
 def _for_higher_priority(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> _Wait:
     """How long the job should wait for coming requests of higher priority."""
     until, displacer = now, math.inf
-    if job.stream.mean_price < 1:
+    if job.is_tolerated:
         return _Wait(until)
     price = drain_s = spare_s = 0.0
     for rival in outlook.rivals(job, now).all:

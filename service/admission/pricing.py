@@ -9,7 +9,7 @@ from service.admission.queues import Job
 from service.admission.rivals import Rival, Rivals
 from service.admission.setbacks import Setback, Setbacks
 
-_CROWDING_WEIGHT = 0.6
+_CROWDING_WEIGHT = 0.45
 _NEGLIGIBLE = 0.01
 _KEEPING_ITS_PLACE = 0.03  # against higher priority: enough to refuse a job that would only lengthen a full queue
 _MISSED_GAP_RISK = 0.3  # the chance that a job outside the gaps costs a foreseen request its place
@@ -93,7 +93,8 @@ def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, gaps: Gaps, now: floa
 def _exemptions(job: Job, to_higher: float, now: float) -> tuple[bool, bool]:
     """Whether higher priority can bear its stream as a whole, and whether that has had less than its least share."""
     stream = job.stream
-    return stream.mean_price_with(to_higher) < 1, stream.allowance.fill(_LEAST_SHARE, now) >= job.cost.typical_s
+    tolerated = stream.prices[job.cost].including(to_higher) < 1
+    return tolerated, stream.allowance.fill(_LEAST_SHARE, now) >= job.cost.typical_s
 
 
 def _price_of_haste(job: Job, rival: Rival, now: float) -> float:

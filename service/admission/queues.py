@@ -61,6 +61,11 @@ class Job:
         self.not_before, self.lane.held_until = until, max(self.lane.held_until, until)
 
     @property
+    def is_tolerated(self) -> bool:
+        """Whether higher priority can bear all such jobs on this replica."""
+        return self.stream.prices[self.cost].mean < 1
+
+    @property
     def typical_rest_s(self) -> float:
         """From its start to its reply, alone and with no margin."""
         return self.cost.typical_s + self.cost.finish.mean

@@ -23,6 +23,21 @@ class Decaying:
         return self._sum * math.exp(min(0.0, self._at - now) / self._constant_s) / self._constant_s
 
 
+class RunningMean:
+    """Of about the last 64 samples."""
+
+    def __init__(self) -> None:
+        self.mean = 0.0
+        self._count = 0
+
+    def including(self, sample: float) -> float:
+        return self.mean + (sample - self.mean) / min(self._count + 1, 64)
+
+    def add(self, sample: float) -> None:
+        self.mean = self.including(sample)
+        self._count += 1
+
+
 class Bucket:
     """A token bucket that starts full."""
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from service.admission.costs import ImageKind, ReplicaCost
-from service.admission.rates import Bucket
+from service.admission.rates import Bucket, RunningMean
 
 GUARANTEED = -1  # the priority of the requests that a `min_rate` covers
 
@@ -35,7 +35,9 @@ class ArrivalPattern:
         waits = _waits_alone(times, servers, run_s, slack_s)
         self.served_share = len(waits) / len(times)
         self.is_strained = self.served_share < 1 or max(waits) > slack_s / 2
-        self.burstiness = _dispersion(times, lag=max(1, min(int(slack_s * servers / run_s) + 1, len(times) // 4)))
+        queued = max(1, min(int(slack_s * servers / run_s) + 1, len(times) // 4))  # as many as its slack holds
+        # Even bursts of just that size look like a clock, but not over half as many.
+        self.burstiness = max(_dispersion(times, lag) for lag in {queued, (queued + 1) // 2})
         gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
         # A regular stream may skip one request before it is taken to have stopped.
         is_regular = min(gaps[-24:]) > max(gaps[-24:]) / 2 and len(gaps) > 2
@@ -67,8 +69,7 @@ class RequestStream:
         self._refused_at = -math.inf
         self.allowance = Bucket(2 * costs[0].typical_s)  # device time that it may use whatever its equals lose
         self.allowance.tokens /= 2
-        self.mean_price = 0.0  # of its requests, to higher priority
-        self._priced = 0
+        self.prices = {cost: RunningMean() for cost in costs}  # of its requests on each replica, to higher priority
         self._pattern: ArrivalPattern | None = None
         self._unseen = 0  # arrivals since the pattern was taken
         self._least_waits = [0.0, 0.0]  # in the period before this one, and in this one
@@ -95,13 +96,6 @@ class RequestStream:
 
     def spend(self, run_s: float) -> None:
         self.allowance.tokens = max(0.0, self.allowance.tokens - run_s)
-
-    def mean_price_with(self, price: float) -> float:
-        return self.mean_price + (price - self.mean_price) / min(self._priced + 1, 64)
-
-    def count_price(self, price: float) -> None:
-        self.mean_price = self.mean_price_with(price)
-        self._priced += 1
 
     def standing_wait_s(self, wait_s: float, now: float) -> float:
         """Takes a request's wait. Returns the part of it that none of the recent requests was spared."""

@@ -12,7 +12,8 @@ from service.admission.interface import (
     SoloCost,
 )
 from service.admission.scheduler import Scheduler
-from service.tools.simulator.world import Arrivals, World
+from service.tools.simulator.simulation import simulate
+from service.tools.simulator.world import AS_THE_SERVER, Arrivals, World
 
 
 def model(name, devices, run, *, prepare=0, deadline=1000, priority=2, slowdown=1.0, demand=30, **limits):
@@ -32,6 +33,10 @@ def world(models, rates, *, seconds=2, settings=None, profiled=True, **more):
     arrivals = {name: rate if isinstance(rate, Arrivals) else Arrivals("poisson", rate) for name, rate in rates.items()}
     terms, believed = [each[0] for each in models], estimates_of(models, profiled=profiled)
     return World(terms, estimates_of(models), believed, arrivals, seconds, settings or SchedulerSettings(), **more)
+
+
+def outcomes(models, rates, *, settings=AS_THE_SERVER, **more):
+    return simulate(world(models, rates, settings=settings, **more)).models.values()
 
 
 class Harness:

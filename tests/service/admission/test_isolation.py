@@ -5,13 +5,9 @@ from dataclasses import replace
 import pytest
 
 from service.admission.interface import Admission, Refusal
-from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import AS_THE_SERVER, Arrivals, Change
-from tests.service.admission.harness import Harness, model, world
-
-
-def outcomes(models, rates, **more):
-    return simulate(world(models, rates, **{"settings": AS_THE_SERVER, **more})).models.values()
+from tests.service.admission.harness import Harness, model, outcomes
+from tests.workloads import score, workload
 
 
 @pytest.mark.parametrize("min_rate", [None, 200])
@@ -106,3 +102,54 @@ def test_lower_priority_with_a_short_deadline_runs_between_tight_frames_and_cost
     frames, jobs = outcomes([camera, other], rates, seconds=1.5)
     assert frames.on_time_share >= 0.98
     assert jobs.goodput_per_s >= 240
+
+
+def test_frames_are_kept_between_a_job_on_their_core_and_another_that_slows_both():
+    frames = model("frames", "dla:0", 7.5, prepare=5, deadline=19, priority=1, slowdown=1.12)
+    beside = model("beside", "gpu", 26, prepare=2, deadline=54, priority=3, slowdown=1.1)
+    between = model("between", "dla:0", 10.3, prepare=1, deadline=88, slowdown=1.15)
+    rates = {"frames": Arrivals("periodic", 41, jitter_ms=0.5), "beside": Arrivals("periodic", 27), "between": 134}
+    high, _, low = outcomes([frames, beside, between], rates, seconds=5, host_noise=0.05)
+    assert high.on_time_share > 0.99
+    assert low.goodput_per_s > 35
+
+
+def test_a_queue_is_admitted_only_as_far_as_it_can_wait_for_a_long_frame():
+    frames = model("frames", "dla:0", 23, prepare=3, deadline=41, priority=1)
+    crops = model("crops", "dla:0", 2.3, prepare=3, deadline=73)
+    rates = {"frames": Arrivals("periodic", 9), "crops": Arrivals("bursts", 400, burst=4)}
+    high, low = outcomes([frames, crops], rates, seconds=4)
+    assert high.on_time_share == 1
+    assert low.kept_share > 0.98  # the first frames are not foreseen
+    assert low.goodput_per_s > 280
+
+
+def test_a_long_job_with_little_slack_is_served_beside_light_frames_that_it_cannot_harm():
+    frames = model("frames", "dla:0", 1.1, prepare=1, deadline=4.3, priority=1, slowdown=1.26)
+    long = model("long", "gpu", 14.5, prepare=3.6, deadline=23, slowdown=1.43)
+    rates = {"frames": Arrivals("periodic", 14, streams=16, phases="random"), "long": Arrivals("periodic", 17)}
+    high, low = outcomes([frames, long], rates, seconds=4)
+    assert high.on_time_share > 0.99
+    assert low.on_time_share > 0.9
+
+
+def test_a_harmless_replica_is_no_excuse_for_one_that_costs_higher_priority_its_bursts():
+    bursts = model("bursts", "dla:0", 6.7, prepare=2, deadline=33, priority=1)
+    long = model("long", "dla:0 gpu", 19.4, prepare=2, deadline=250)
+    rates = {"bursts": Arrivals("bursts", 14, burst=4), "long": Arrivals("periodic", 88)}
+    (alone,) = outcomes([bursts], {"bursts": rates["bursts"]}, seconds=10)
+    high, low = outcomes([bursts, long], rates, seconds=10)
+    assert high.on_time >= alone.on_time - 4  # the first burst comes unannounced
+    assert low.goodput_per_s > 50
+
+
+def test_a_frame_with_time_to_spare_waits_for_a_full_queue_that_it_would_make_late():
+    frames = model("frames", "gpu", 19, deadline=240, priority=1, slowdown=1.04)
+    flood = model("flood", "dla:0", 1.2, prepare=1, deadline=32, slowdown=1.31)
+    high, low = outcomes([frames, flood], {"frames": Arrivals("periodic", 16), "flood": 1700}, seconds=0.5)
+    assert (high.on_time_share, low.late) == (1, 0)
+
+
+def test_equals_in_overload_do_not_leave_the_devices_idle_for_each_other():
+    ours, theirs = (score(replace(workload(20_235), seconds=0.5), policy) for policy in ("contention", "turns"))
+    assert ours.top > 0.9 * theirs.top

@@ -1,19 +1,19 @@
 """The scheduler's promises over thousands of simulated requests."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from service.admission.interface import SchedulerSettings
-from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import Arrivals, Change
-from tests.service.admission.harness import model, world
+from tests.service.admission import harness
+from tests.service.admission.harness import model
 
 LIVE = SchedulerSettings(max_queue=256, prepare_workers=2, grant_ahead=True)
 
 
-def outcomes(models, rates, **more):
-    return simulate(world(models, rates, **{"settings": LIVE, **more})).models.values()
+outcomes = partial(harness.outcomes, settings=LIVE)
 
 
 @pytest.mark.parametrize(("run", "prepare", "deadline"), [(10, 3, 60), (10, 3, 1000), (2, 20, 150)])
