@@ -1,12 +1,11 @@
-"""Compiles the image kernels for wheels and editable installs. Without a compiler, the build goes on without."""
+"""Compiles the image kernels and the scheduler for wheels and editable installs. What fails to compile is left out."""
 
 import os
 import platform
-import re
 import runpy
 import shlex
+import shutil
 import subprocess
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,25 +13,42 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class KernelsHook(BuildHookInterface):
+class CompilingHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        kernels = runpy.run_path(str(next(Path(self.root).glob("engines/*/kernels.py"))))
-        home = kernels["SOURCES"].with_name(kernels["library_name"](platform.machine()))
-        self._scratch = tempfile.TemporaryDirectory(dir=home.parent if version == "editable" else None)
-        built = Path(self._scratch.name, home.name)
-        try:
-            kernels["compile_library"](shlex.split(os.environ.get("CC") or "cc"), built)
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"NumPy will do the work of the image kernels, which did not compile: {error}")
-            return
-        if version == "editable":
-            built.replace(home)  # in one step, since a server or another install may be using it
-            for old in set(home.parent.glob("kernels-*.so")) - {home}:
-                old.unlink(missing_ok=True)
-        else:
-            build_data["force_include"][str(built)] = home.relative_to(self.root).as_posix()
-            build_data["pure_python"] = False
-            build_data["tag"] = f"py3-none-{re.sub('[-.]', '_', sysconfig.get_platform())}"
+        self._editable, self._build_data = version == "editable", build_data
+        self._scratch = tempfile.TemporaryDirectory(prefix=".build-", dir=self.root if self._editable else None)
+        for step, otherwise in (
+            (self._compile_kernels, "NumPy will do the work of the image kernels, which did not compile"),
+            (self._compile_scheduler, "Python will interpret the scheduler, which did not compile"),
+        ):
+            try:
+                step()
+            except (OSError, subprocess.CalledProcessError) as error:
+                self.app.display_warning(f"{otherwise}: {error}")
+                return  # without a compiler, the next step would only fail more slowly
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
+
+    def _compile_kernels(self) -> None:
+        kernels = runpy.run_path(str(Path(self.root, "engines/images/kernels.py")))
+        home = kernels["SOURCES"].with_name(kernels["library_name"](platform.machine()))
+        built = Path(self._scratch.name, home.name)
+        kernels["compile_library"](shlex.split(os.environ.get("CC") or "cc"), built)
+        self._deliver(built, home, "kernels-*.so")
+
+    def _compile_scheduler(self) -> None:
+        compilation = runpy.run_path(str(Path(self.root, "service/common/compilation.py")))
+        built = home = compilation["folder"]()
+        if not compilation["is_compiled"]():  # as an earlier editable install may have left it
+            compilation["compile_into"](built := Path(self._scratch.name, home.name))
+        self._deliver(built, home, f"compiled-*{home.suffix}")
+
+    def _deliver(self, built: Path, home: Path, versions: str) -> None:
+        if not self._editable:
+            self._build_data["force_include"][str(built)] = home.relative_to(self.root).as_posix()
+            self._build_data.update(pure_python=False, infer_tag=True)
+            return
+        built.replace(home)  # in one step, since a server or another install may be using it
+        for old in set(home.parent.glob(versions)) - {home}:
+            shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from benchmarks.common import verdict
@@ -31,12 +32,17 @@ def time_decisions(world: World) -> tuple[dict[str, list[float]], float]:
     times: dict[str, list[float]] = defaultdict(list)
     depths: list[int] = []
 
-    class Timed(Scheduler):
-        previous: Decisions | None = None
+    class Timed:
+        def __init__(self, *arguments: Any) -> None:
+            self._scheduler = Scheduler(*arguments)  # compiled, it can have no subclass
+            self.previous: Decisions | None = None
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._scheduler, name)
 
         def offer(self, request: JobSpec) -> Admission | Refusal:
             began = time.thread_time_ns()
-            answer = super().offer(request)
+            answer = self._scheduler.offer(request)
             times["refuse" if isinstance(answer, Refusal) else "admit"].append((time.thread_time_ns() - began) / 1e3)
             if request.id % 64 == 0:
                 depths.append(sum(lane.queue_depth for lane in self.snapshot().lanes))
@@ -44,7 +50,7 @@ def time_decisions(world: World) -> tuple[dict[str, list[float]], float]:
 
         def decide(self) -> Decisions:
             began = time.thread_time_ns()
-            decisions = super().decide()
+            decisions = self._scheduler.decide()
             spent = (time.thread_time_ns() - began) / 1e3
             if decisions != self.previous:  # a call that changes nothing is cheap, and would flatter the figures
                 times["dispatch"].append(spent)

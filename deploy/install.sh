@@ -41,6 +41,8 @@ python3 -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
     fail "python3 must be 3.10 to 3.12. On a Jetson, use JetPack 6."
 python3 -c 'import ensurepip' 2>/dev/null || fail "python3 cannot make an environment. Run: apt install python3-venv"
 ${CC:-cc} --version >/dev/null 2>&1 || fail "The image kernels need a C compiler. Run: apt install gcc libc6-dev"
+[ -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] ||
+    fail "Compiling the scheduler needs Python's headers. Run: apt install python3-dev"
 
 if [ "$target" = jetson ]; then
     [ -f /usr/local/cuda/include/cuda.h ] || fail "PyCUDA needs the CUDA toolkit. Run: apt install nvidia-jetpack"
@@ -54,4 +56,5 @@ pip_install --require-hashes --only-binary :all: --requirement "$deploy/lock/ser
 [ "$part" != --dependencies ] || exit 0
 pip_install --force-reinstall "$deploy/.."
 # pip hides the build's warning. With -I, Python looks at the installed copy even from within the repository.
-"$prefix/bin/python" -I -c 'import sys; from engines.images.kernels import absence; sys.exit(absence())'
+"$prefix/bin/python" -I -c 'import sys; from engines.images import kernels; from service.common import compilation
+sys.exit(kernels.absence() or compilation.absence())'

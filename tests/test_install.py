@@ -7,35 +7,65 @@ import zipfile
 import pytest
 
 from engines.images.kernels import library_path
+from service.common import compilation
 from tests.scenes import PICTURE, assert_found_the_scene
 from tests.servers import ROOT, serving
 
 
 def install_wheel(folder, **variables):
-    """Returns the wheel's name, and what the installed copy says of its kernels."""
+    """Returns the wheel's name, and what the installed copy says of its compiled code."""
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
     subprocess.run(build, cwd=ROOT, env=os.environ | variables, check=True)
     path = next(folder.glob("*.whl"))
     with zipfile.ZipFile(path) as wheel:
         wheel.extractall(folder / "site")
-    ask = [sys.executable, "-S", "-c", "from engines.images.kernels import absence; print(absence())"]
-    return path.name, subprocess.check_output(ask, cwd=folder / "site", text=True).strip()
+    ask = (
+        "from engines.images import kernels; from service.common import compilation\n"
+        "print(kernels.absence()); print(compilation.absence())"
+    )
+    return path.name, subprocess.check_output([sys.executable, "-S", "-c", ask], cwd=folder / "site", text=True)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_the_wheel_has_the_kernels_and_names_its_platform(tmp_path):
-    name, absence = install_wheel(tmp_path)
-    assert "-py3-none-linux_" in name
-    assert [path.name for path in tmp_path.rglob("*.so")] == [library_path().name]
-    assert absence == "None"
+def test_the_wheel_has_the_compiled_code_and_names_its_platform(tmp_path):
+    name, absences = install_wheel(tmp_path)
+    assert f"-cp3{sys.version_info.minor}-linux_" in name
+    assert [path.name for path in tmp_path.glob("site/engines/**/*.so")] == [library_path().name]
+    assert {path.parent.name for path in tmp_path.glob("site/service/**/*.so")} == {compilation.folder().name}
+    assert absences.split() == ["None", "None"]
+
+
+def test_a_compiled_scheduler_is_not_used_once_its_source_has_changed(tmp_path):
+    shutil.copytree(ROOT / "service", tmp_path / "service", ignore=shutil.ignore_patterns("__pycache__"))
+    with (tmp_path / "service" / "admission" / "rates.py").open("a") as source:
+        source.write("EDITED = True\n")
+    subprocess.run([sys.executable, "-S", "-c", "from service.admission.rates import EDITED"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.skipif(not compilation.is_compiled(), reason="the scheduler has not been compiled")
+def test_the_compiled_scheduler_decides_as_its_source_does():
+    play = (
+        "import dataclasses, inspect; from tests.workloads import BASELINES, score, workload\n"
+        "from service.admission.scheduler import Scheduler\n"
+        "print(inspect.isfunction(Scheduler.offer))\n"
+        "for world in (dataclasses.replace(each, seconds=each.seconds / 4) for each in map(workload, range(4))):\n"
+        "    print([score(world, policy) for policy in ('contention', *BASELINES)])"
+    )
+    compiled, interpreted = (
+        subprocess.check_output([sys.executable, "-c", before + play], cwd=ROOT, text=True).splitlines()
+        for before in ("", "import service, sys; del sys.meta_path[0]\n")
+    )
+    assert (compiled[0], interpreted[0]) == ("False", "True")
+    assert compiled[1:] == interpreted[1:]
 
 
 @pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
 def test_without_a_compiler_the_wheel_is_pure_and_says_so(tmp_path, compiler):
-    name, absence = install_wheel(tmp_path, CC=compiler)
+    name, absences = install_wheel(tmp_path, CC=compiler)
     assert name.endswith("-py3-none-any.whl")
     assert not list(tmp_path.rglob("*.so"))
-    assert "were not built" in absence
+    assert "kernels were not built" in absences
+    assert "scheduler was not compiled" in absences
 
 
 def test_the_wheel_serves_two_models_offline_from_another_folder(tmp_path):

@@ -39,13 +39,13 @@ class ContentionModel:
         self._unread_gb = 0.0  # our own traffic since the last reading
         self._unexplained_gbps = 0.0
         self.costs: list[ReplicaCost] = []
-        self._bits = (1 << place for place in itertools.count())  # never reused, since masks outlive their replicas
+        self._places = itertools.count()  # of the replicas' bits; never reused, since masks outlive their replicas
         self.excluded = Memo(self._excludes)
         self._note_limits()
 
     def add(self, model: ScheduledModel, estimates: CostEstimates) -> list[ReplicaCost]:
-        replicas = [Replica(model.name, device) for device in model.devices]
-        costs = [ReplicaCost(each, model, estimates.solo[each], next(self._bits), self._believe) for each in replicas]
+        bits = {Replica(model.name, device): 1 << next(self._places) for device in model.devices}
+        costs = [ReplicaCost(each, model, estimates.solo[each], bit, self._believe) for each, bit in bits.items()]
         self.costs += costs
         self._note_limits()
         self._predict_anew(math.inf, costs)
@@ -82,7 +82,7 @@ class ContentionModel:
             for other in self.costs:
                 if (device := other.replica.device) != victim.replica.device:
                     by_device[device] = max(by_device.get(device, 1.0), victim.slowdown[victim.bit | other.bit])
-            worst = max(worst, math.prod(by_device.values()))
+            worst = max(worst, math.prod(by_device.values(), start=1.0))
         return worst
 
     def capacity(self, replicas: Sequence[ReplicaCost]) -> float:

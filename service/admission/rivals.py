@@ -75,7 +75,8 @@ class Rivals:
                 if suffered < 1:
                     speed = 1 - suffered * rival.demand.most_busy_share(rival.run_s, harm)
                     speeds[lane] = min(speeds.get(lane, 1.0), speed)
-        self.worst_harm = 1 - math.prod(speeds.values())  # the share of its speed that it loses to all at once
+        # The share of its speed that it loses to all at once. Without the start, mypyc takes the product for an int.
+        self.worst_harm = 1 - math.prod(speeds.values(), start=1.0)
 
     def reserve_s(self, span_s: float) -> float:
         """What a job that is forecast to end in `span_s` would lose by letting their coming requests go first."""

@@ -14,6 +14,7 @@ from engines.core.errors import AbreastError
 from engines.images import kernels
 from service.admission.interface import Replica, SchedulerSettings, Snapshot, deadline_of
 from service.admission.scheduler import Scheduler
+from service.common import compilation
 from service.config.labels import labels_for
 from service.config.schema import Config
 from service.config.validation import suggest
@@ -84,7 +85,7 @@ class Runtime:
         self.lanes = self._lane_set.by_device
 
     async def start(self) -> None:
-        if reason := kernels.absence():
+        for reason in filter(None, (kernels.absence(), compilation.absence())):
             log.warning("%s", reason)
         placements, labels = await on_daemon_thread(partial(_place_and_label, self.config, ()))
         self.costs.warm_up |= await self._lane_set.load(placements, labels)

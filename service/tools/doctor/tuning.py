@@ -1,4 +1,4 @@
-"""Findings on what a machine serves without, but less well: power, clocks, counters, kernels and disk space."""
+"""Findings on what a machine serves without, but less well: power, clocks, counters, compiled code and disk space."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from engines.images import kernels
+from service.common import compilation
 from service.config.home import abreast_home
 from service.telemetry.counters_file import counters_path
 from service.telemetry.memory_load import REMEDY, BandwidthReading, MemoryLoad
@@ -22,7 +23,8 @@ def tuning_findings(machine: Machine) -> Iterator[Finding]:
         yield _clocks(machine)
     if machine.board.is_jetson or counters_path():
         yield _counter(machine)
-    yield _kernels()
+    yield _compiled("image kernels", kernels.absence())
+    yield _compiled("scheduler", compilation.absence())
     yield _home()
 
 
@@ -67,10 +69,8 @@ def _counter(machine: Machine) -> Finding:
     return Finding("memory counter", "warning", f"{reason} The server runs, with the load unknown.", REMEDY)
 
 
-def _kernels() -> Finding:
-    if absence := kernels.absence():
-        return from_message("image kernels", "warning", absence)
-    return Finding("image kernels", "ok", "Compiled.")
+def _compiled(part: str, absence: str | None) -> Finding:
+    return from_message(part, "warning", absence) if absence else Finding(part, "ok", "Compiled.")
 
 
 def _home() -> Finding:

@@ -18,14 +18,14 @@ def test_where_nothing_slows_anything_contention_is_deadline(seed):
 
 
 def test_admitted_requests_are_on_time_and_a_simpler_policy_is_seldom_better():
-    worlds = [workload(seed) for seed in range(10)]
+    worlds = [workload(seed) for seed in range(20)]
     ours = [score(world, "contention") for world in worlds]
     assert sum(each.late for each in ours) <= 0.001 * sum(each.admitted for each in ours)
     found = [
         shortfalls(each, {policy: score(world, policy) for policy in BASELINES})
         for each, world in zip(ours, worlds, strict=True)
     ]
-    assert sum(map(bool, found)) <= 2, found
+    assert sum(map(bool, found)) <= 0.2 * len(worlds), found
 
 
 @pytest.mark.parametrize(
