@@ -34,7 +34,7 @@ $(VENV)/.created:
 	@touch $@
 
 $(VENV)/.has-server: $(BUILD_INPUTS) $(VENV)/.created
-	@echo "Installing into $(VENV); the first time takes a minute or two."
+	@echo "Installing into $(VENV); the first time takes a few minutes."
 	$(INSTALL) --editable .
 ifeq ($(HAS_TENSORRT),yes)
 	PATH="/usr/local/cuda/bin:$$PATH" $(INSTALL) --editable '.[gpu]' || \
