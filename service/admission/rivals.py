@@ -1,7 +1,6 @@
 """A stream's jobs on one replica, beside each stream that they must respect: those of their priority and higher."""
 
 import math
-from functools import cached_property
 
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
@@ -59,7 +58,6 @@ class Rivals:
     """It holds for as long as the demands do. `job` stands for all of its stream on its replica."""
 
     def __init__(self, contention: ContentionModel, job: Job, demands: dict[RequestStream, Demand]) -> None:
-        self._allowed_s = job.deadline - job.arrived
         self.own = demands.get(job.stream)
         self.all = [
             Rival(contention, job, demand, _weight(demand, self.own, demands))
@@ -77,6 +75,7 @@ class Rivals:
                     speeds[lane] = min(speeds.get(lane, 1.0), speed)
         # The share of its speed that it loses to all at once. Without the start, mypyc takes the product for an int.
         self.worst_harm = 1 - math.prod(speeds.values(), start=1.0)
+        self._giving_way = self._sum_giving_way(job.deadline - job.arrived)
 
     def reserve_s(self, span_s: float) -> float:
         """What a job that is forecast to end in `span_s` would lose by letting their coming requests go first."""
@@ -86,11 +85,10 @@ class Rivals:
         spread_s = math.sqrt(variance * span_s / (1 - share))
         return (share * span_s + _RESERVE_DEVIATIONS * spread_s + longest_s) / (1 - share)
 
-    @cached_property
-    def _giving_way(self) -> tuple[float, float, float]:
+    def _sum_giving_way(self, allowed_s: float) -> tuple[float, float, float]:
         share = variance = longest_s = 0.0
         for rival in self.all:
-            demand, delay_s = rival.demand, rival.delay_s(self._allowed_s)
+            demand, delay_s = rival.demand, rival.delay_s(allowed_s)
             share += demand.goodput * delay_s
             variance += demand.goodput * demand.pattern.burstiness * delay_s**2
             longest_s = max(longest_s, delay_s)

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections import deque
-from functools import cached_property
 from typing import NamedTuple
 
 from service.admission.costs import ImageKind, ReplicaCost
@@ -32,6 +31,8 @@ class ArrivalPattern:
 
     def __init__(self, times: list[float], servers: int, run_s: float, slack_s: float) -> None:
         self._times = times
+        self._rhythm: Rhythm | None = None
+        self._searched = False
         waits = _waits_alone(times, servers, run_s, slack_s)
         self.served_share = len(waits) / len(times)
         self.is_strained = self.served_share < 1 or max(waits) > slack_s / 2
@@ -44,8 +45,13 @@ class ArrivalPattern:
         silence_s = 2.2 * max(gaps[-24:]) if is_regular else max(4 * max(gaps), _FIRST_SPAN_S)
         self.longest_silence_s = max(silence_s, _SHORTEST_SILENCE_S)
 
-    @cached_property
+    @property
     def rhythm(self) -> Rhythm | None:
+        if not self._searched:
+            self._rhythm, self._searched = self._search_rhythm(), True
+        return self._rhythm
+
+    def _search_rhythm(self) -> Rhythm | None:
         for sources in range(1, min(_MOST_SOURCES, max(1, len(self._times) // 2 - 1)) + 1):
             times = self._times[-max(24, 2 * sources) - sources :]
             periods = [later - earlier for earlier, later in zip(times, times[sources:], strict=False)]
