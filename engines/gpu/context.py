@@ -15,7 +15,7 @@ class Context:
         self.unusable: str | None = None
         self._errors = cuda.Error, CudaError
         try:
-            self._context = cuda.Device(0).retain_primary_context()
+            self._primary = cuda.Device(0).retain_primary_context()
         except cuda.Error as error:
             raise DeviceUnavailable(f"CUDA cannot open the GPU ({error}). Free some of its memory.") from error
 
@@ -23,7 +23,7 @@ class Context:
         if self.unusable is not None:
             raise DeviceFault(self.unusable)
         try:
-            self._context.push()
+            self._primary.push()
         except self._errors as error:
             raise self._fault(error) from error
 
@@ -31,7 +31,7 @@ class Context:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            self._context.pop()
+            self._primary.pop()
         except self._errors as failure:
             error = failure
         if error is not None and isinstance(error, self._errors):
