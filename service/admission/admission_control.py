@@ -1,7 +1,7 @@
 """Admission: whether a request is taken, by which replica, and at which place in its queue."""
 
 import math
-from typing import NamedTuple
+from typing import Final
 
 from service.admission import refusals
 from service.admission.admitter import Admitter, Booking
@@ -20,15 +20,17 @@ from service.admission.state import SchedulerState
 from service.admission.streams import GUARANTEED
 from service.admission.timetable import Timetable
 
-_HASTE = 0.1  # the price that a request pays to finish one run sooner, on another replica
+_HASTE: Final = 0.1  # the price that a request pays to finish one run sooner, on another replica
+_SAMPLE_INTERVAL_S: Final = 0.02  # a busy lane with ample time learns from one image of each kind in so long
 
 
-class _Verdict(NamedTuple):
+class _Verdict:
     """On one replica."""
 
-    answer: Booking | Refusal
-    price: Price | None = None
-    displaces: bool = False  # jobs of lower priority may be late for it
+    def __init__(self, answer: Booking | Refusal, price: Price | None = None, displaces: bool = False) -> None:
+        self.answer = answer
+        self.price = price
+        self.displaces = displaces  # jobs of lower priority may be late for it
 
 
 class AdmissionControl(Admitter):
@@ -44,12 +46,15 @@ class AdmissionControl(Admitter):
     def _choose(self, jobs: list[Job], now: float) -> Booking | Refusal:
         first, stream = jobs[0], jobs[0].stream
         # A request that could never be served says nothing about the room that others should leave.
-        feasible = min([job.typical_end for job in jobs]) <= first.deadline
+        feasible = any(job.typical_end <= job.deadline for job in jobs)
         if feasible:
             stream.arrive(first.arrived, first.deadline - first.arrived, first.image)
             if stream.has_changed:
                 self._state.outlook_until = now
-        soonest = first if len(jobs) == 1 else min(jobs, key=lambda job: job.lane.work_s + job.cost.typical_s)
+        soonest = first
+        for job in jobs[1:]:
+            if job.lane.work_s + job.cost.typical_s < soonest.lane.work_s + soonest.cost.typical_s:
+                soonest = job
         if self._outlook.ease.has_ample_time(soonest, now) and (verdict := self._append(soonest, now)):
             jobs, verdicts = [soonest], [verdict]
         else:
@@ -72,6 +77,8 @@ class AdmissionControl(Admitter):
             return None
         forecast_alone(job, lane.jobs(), now)
         job.gives_way = job.priority != GUARANTEED
+        job.is_easy = True
+        job.is_sample = not lane.depth or now - job.preparation[0].sampled_at > _SAMPLE_INTERVAL_S
         return _Verdict(Booking(job, len(lane.waiting), {}), Price())
 
     def _judge(self, job: Job, now: float) -> _Verdict:

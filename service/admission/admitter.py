@@ -1,7 +1,6 @@
 """What every policy's admission begins with: the request as a job on each replica that could run it."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 from service.admission.interface import JobSpec, Refusal
 from service.admission.outlook import Outlook
@@ -9,10 +8,11 @@ from service.admission.queues import Job
 from service.admission.state import SchedulerState
 
 
-class Booking(NamedTuple):
-    job: Job  # on the chosen replica, with the forecast in its `end`
-    place: int  # among its lane's waiting jobs
-    holds: dict[Job, float]  # until when jobs must wait, for all to be on time
+class Booking:
+    def __init__(self, job: Job, place: int, holds: dict[Job, float]) -> None:
+        self.job = job  # on the chosen replica, with the forecast in its `end`
+        self.place = place  # among its lane's waiting jobs
+        self.holds = holds  # until when jobs must wait, for all to be on time
 
 
 class Admitter(ABC):

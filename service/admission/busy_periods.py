@@ -4,11 +4,12 @@ import heapq
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Final
 
 from service.admission.demand import Demand
 from service.admission.streams import Rhythm
 
-_MOST_FORESEEN = 64
+_MOST_FORESEEN: Final = 64
 
 
 @dataclass(slots=True)

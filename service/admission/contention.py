@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Final
 
 from service.admission.corrections import SOLO
 from service.admission.costs import Memo, Mix, ReplicaCost
@@ -20,11 +21,11 @@ from service.admission.priors import SlowdownPriors
 from service.admission.rates import Decaying
 from service.admission.tracker import EXPIRY_S
 
-_READING_LIFE_S = 3.0
-_READING_GAIN = 0.5
-_OWN_DOUBT = 0.1  # of our own traffic: less than this unexplained is no sign of an outside load
-_FRESH_S = 1.0  # a replica that ran this recently has felt the outside load before the slow meter shows it
-_SOURCES = ("prior", "curve", "measured")
+_READING_LIFE_S: Final = 3.0
+_READING_GAIN: Final = 0.5
+_OWN_DOUBT: Final = 0.1  # of our own traffic: less than this unexplained is no sign of an outside load
+_FRESH_S: Final = 1.0  # a replica that ran this recently has felt the outside load before the slow meter shows it
+_SOURCES: Final = ("prior", "curve", "measured")
 
 
 class ContentionModel:

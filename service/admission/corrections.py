@@ -6,15 +6,16 @@ with another overlap settles both.
 
 import math
 from collections.abc import Mapping
+from typing import Final
 
 from service.admission.tracker import EXPIRY_S, FIRST_SPREAD, SHIFT_RUN, VARIANCE_GAIN
 
-SOLO = 0  # the key of the solo time; a mix's key is its mask
+SOLO: Final = 0  # the key of the solo time; a mix's key is its mask
 
-_SOLO_DOUBT = 0.1
-_LEAST_OUTLIER = 0.04
-_DRIFT_PER_RUN = 1 / 400  # of the noise's variance
-_DRIFT_PER_S = 2e-5
+_SOLO_DOUBT: Final = 0.1
+_LEAST_OUTLIER: Final = 0.04
+_DRIFT_PER_RUN: Final = 1 / 400  # of the noise's variance
+_DRIFT_PER_S: Final = 2e-5
 
 
 class Corrections:

@@ -4,17 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from service.admission.corrections import SOLO, Corrections
 from service.admission.interface import Replica, ScheduledModel, SlowdownSource, SoloCost
 from service.admission.tracker import Tracker
 
-_MIX_DOUBT = {"measured": 0.1, "curve": 0.2, "prior": 0.4}  # relative deviation of a believed slowdown
-_TELLING_SHARE = 0.25  # of a run: what a briefer overlap seems to show is mostly the host's jitter
+_MIX_DOUBT: Final = {"measured": 0.1, "curve": 0.2, "prior": 0.4}  # relative deviation of a believed slowdown
+_TELLING_SHARE: Final = 0.25  # of a run: what a briefer overlap seems to show is mostly the host's jitter
 # Noise is not taken for a slowdown, least of all where none was expected: the solo time absorbs it.
-_LEAST_SLOWDOWN, _LEAST_SURPRISE = 1.015, 1.06
-_SHOWN_GAIN = 0.05
+_LEAST_SLOWDOWN: Final = 1.015
+_LEAST_SURPRISE: Final = 1.06
+_SHOWN_GAIN: Final = 0.05
 
 Value = TypeVar("Value")
 ImageKind = tuple[float | None, str | None]  # megapixels and format

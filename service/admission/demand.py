@@ -7,6 +7,7 @@ is the gambler's ruin, and its integral over the backlog counts the requests los
 
 import math
 from collections.abc import Sequence
+from typing import Final
 
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
@@ -14,11 +15,12 @@ from service.admission.queues import Job, LaneQueue
 from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream, Rhythm
 
-_LEAST_LEFT = 0.05  # the share of the time that more valuable streams are taken to leave
-_UNPROVEN_LOAD = 0.9  # clients that wait for their replies fill a device, and yet lose nothing
-_OVERLOAD_BURSTINESS = 2.0  # in overload only the next few arrivals matter, and there even cameras bunch
-_DRIFT_WEIGHT = 1.5
-_HOPE, _LEAST_HOPE = 1.5, 0.05
+_LEAST_LEFT: Final = 0.05  # the share of the time that more valuable streams are taken to leave
+_UNPROVEN_LOAD: Final = 0.9  # clients that wait for their replies fill a device, and yet lose nothing
+_OVERLOAD_BURSTINESS: Final = 2.0  # in overload only the next few arrivals matter, and there even cameras bunch
+_DRIFT_WEIGHT: Final = 1.5
+_HOPE: Final = 1.5
+_LEAST_HOPE: Final = 0.05
 
 
 class Demand:

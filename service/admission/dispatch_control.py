@@ -1,15 +1,16 @@
 """Dispatch: which admitted jobs may start, which are held back and which are given up."""
 
 import math
+from typing import Final
 
 from service.admission.holds import hold_until, may_go_ahead
 from service.admission.outlook import Outlook
 from service.admission.queues import Job, LaneQueue, by_rank
 from service.admission.state import SchedulerState
 
-_AHEAD = 2  # grants beyond the running job
-_AHEAD_S = 0.008  # or as many as take this long: a very fast device would else wait for the front and the decoders
-_CANDIDATES = 3  # replicas tried on a free lane when the best is held
+_AHEAD: Final = 2  # grants beyond the running job
+_AHEAD_S: Final = 0.008  # or as many as take this long, or a very fast device would wait for the front and decoders
+_CANDIDATES: Final = 3  # replicas tried on a free lane when the best is held
 
 
 class Granter:

@@ -1,12 +1,14 @@
 """Whether time is so ample that a job needs no timetable and no price. Such a request costs the front far less."""
 
 import math
+from typing import Final
 
 from service.admission.queues import Job
 from service.admission.state import SchedulerState
 
-_LIFE_S = 0.25  # of the bounds, which can only tighten meanwhile
-_AMPLE_SLOWDOWN, _AMPLE_JOBS = 4, 4  # time is ample if deadlines hold at this slowdown, with so many more jobs queued
+_LIFE_S: Final = 0.25  # of the bounds, which can only tighten meanwhile
+_AMPLE_SLOWDOWN: Final = 4.0  # time is ample if deadlines hold at this slowdown,
+_AMPLE_JOBS: Final = 4  # with so many more jobs queued
 
 
 class Ease:
@@ -22,7 +24,9 @@ class Ease:
         if now >= state.ease_until:
             self._renew(now)
         self._note(job)
-        depth = max([lane.depth for lane in state.lanes.values()])
+        depth = 0
+        for lane in state.lanes.values():
+            depth = max(depth, lane.depth)
         return (
             _AMPLE_SLOWDOWN * (depth + _AMPLE_JOBS) * self._longest_s <= self._least_allowed_s
             and not job.lane.stuck

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect
+from typing import Final
 
 from service.admission import refusals
 from service.admission.admitter import Admitter, Booking
@@ -9,7 +10,7 @@ from service.admission.dispatch_control import Granter
 from service.admission.interface import JobSpec, Refusal
 from service.admission.queues import Job, by_rank
 
-_MARGIN_DEVIATIONS = 4.4
+_MARGIN_DEVIATIONS: Final = 4.4
 
 
 class FifoAdmission(Admitter):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Final
 
 from service.admission.busy_periods import BusyPeriods
 from service.admission.queues import Job
@@ -9,7 +10,7 @@ from service.admission.rivals import Rival
 from service.admission.state import SchedulerState
 from service.admission.streams import Rhythm
 
-_MOST_PERIODS = 4  # that are foreseen beyond a newcomer's forecast end
+_MOST_PERIODS: Final = 4  # that are foreseen beyond a newcomer's forecast end
 
 
 class Gaps:

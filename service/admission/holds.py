@@ -1,7 +1,7 @@
 """Whether a job may start now, or must wait for the sake of others."""
 
 import math
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from service.admission.forecast import play_alone
 from service.admission.gaps import Gaps
@@ -10,9 +10,9 @@ from service.admission.queues import Job
 from service.admission.state import SchedulerState
 from service.admission.timetable import Timetable
 
-_WORTH_A_WAIT = 7.0  # the price from which a job waits for higher priority's backlog to shrink
-_WORTH_A_DROP = 2.0  # the worth of a foreseen request, above which a job that gives way waits past its deadline
-_EASE = 2  # a job's slack must be this many times a delay for no forecast to be needed
+_WORTH_A_WAIT: Final = 7.0  # the price from which a job waits for higher priority's backlog to shrink
+_WORTH_A_DROP: Final = 2.0  # the worth of a foreseen request, above which a job that gives way waits past its deadline
+_EASE: Final = 2  # a job's slack must be this many times a delay for no forecast to be needed
 
 
 def hold_until(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> float | None:

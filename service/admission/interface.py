@@ -85,8 +85,7 @@ class CostEstimates:
         )
 
 
-@dataclass(frozen=True)
-class JobSpec:
+class JobSpec(NamedTuple):
     id: int
     model: str
     arrived: float
@@ -96,10 +95,10 @@ class JobSpec:
     image_format: str | None = None
 
 
-@dataclass(frozen=True)
-class Admission:
+class Admission(NamedTuple):
     device: str
     expected_finish: float
+    is_easy: bool  # as long as every later request is too, nothing will be held or put before it
 
 
 @dataclass(frozen=True)

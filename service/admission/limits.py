@@ -1,5 +1,7 @@
 """The rates that a user can set: each model's `min_rate`, and `budget_gbps`."""
 
+from typing import Final
+
 from service.admission.contention import gigabytes
 from service.admission.interface import Refusal, ScheduledModel
 from service.admission.queues import Job
@@ -7,8 +9,8 @@ from service.admission.rates import Bucket
 from service.admission.state import SchedulerState
 from service.admission.streams import GUARANTEED
 
-_BUDGET_BURST_S = 0.25
-_GUARANTEE_BURST_S = 1.0  # so that it holds however a second's requests are spread
+_BUDGET_BURST_S: Final = 0.25
+_GUARANTEE_BURST_S: Final = 1.0  # so that it holds however a second's requests are spread
 
 
 class Limits:

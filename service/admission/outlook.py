@@ -1,6 +1,7 @@
 """What is expected of the streams that are sending. It is worked out when asked for, and kept for a short while."""
 
 import math
+from typing import Final
 
 from service.admission.costs import ReplicaCost
 from service.admission.demand import Demand
@@ -10,7 +11,7 @@ from service.admission.rivals import Rivals
 from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream
 
-_LONGEST_LIFE_S = 0.25
+_LONGEST_LIFE_S: Final = 0.25
 
 
 class Outlook:

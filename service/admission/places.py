@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Final
 
 from service.admission.queues import Job
 from service.admission.timetable import Timetable
 
 # Other jobs must leave a job the first margin. It may itself be admitted with only the second.
-_KEPT_DEVIATIONS, _LEAST_DEVIATIONS = 3.0, 1.7
+_KEPT_DEVIATIONS: Final = 3.0
+_LEAST_DEVIATIONS: Final = 1.7
 
 
 def places(job: Job, timetable: Timetable, now: float) -> Iterator[tuple[int, float]]:
@@ -39,7 +41,7 @@ def _place(job: Job, queue: list[Job], outranks: Callable[[Job], bool], now: flo
 def forecast_alone(job: Job, ahead: list[Job], now: float) -> float:
     """Sets `start`, `end` and `due`, with no slowdown and no hold. Returns the latest end that may be admitted."""
     cost, start = job.cost, now
-    variance, doubt_s = cost.variance + cost.finish.deviation**2, cost.doubt_s
+    variance, doubt_s = cost.variance + cost.finish.deviation * cost.finish.deviation, cost.doubt_s
     for other in ahead:
         if other.ready > start:
             start = other.ready
@@ -52,7 +54,7 @@ def forecast_alone(job: Job, ahead: list[Job], now: float) -> float:
         variance += ready_variance
     job.start = max(start, job.ready)
     job.end = job.start + cost.typical_s
-    deviation, last_end = math.sqrt(variance + doubt_s**2), job.deadline - cost.finish.mean
+    deviation, last_end = math.sqrt(variance + doubt_s * doubt_s), job.deadline - cost.finish.mean
     job.due = last_end - _KEPT_DEVIATIONS * deviation
     latest_end = last_end - _LEAST_DEVIATIONS * deviation
     # With no queue a margin protects nobody, and refusing for its sake could go on for ever.

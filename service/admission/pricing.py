@@ -1,7 +1,7 @@
 """The price of admitting a job: how many coming requests of other streams it is expected to cost their place."""
 
 import math
-from dataclasses import dataclass
+from typing import Final
 
 from service.admission.demand import Demand
 from service.admission.gaps import Gaps
@@ -9,24 +9,25 @@ from service.admission.queues import Job
 from service.admission.rivals import Rival, Rivals
 from service.admission.setbacks import Setback, Setbacks
 
-_CROWDING_WEIGHT = 0.45
-_NEGLIGIBLE = 0.01
-_KEEPING_ITS_PLACE = 0.03  # against higher priority: enough to refuse a job that would only lengthen a full queue
-_MISSED_GAP_RISK = 0.3  # the chance that a job outside the gaps costs a foreseen request its place
-_LEAST_SHARE = 0.03  # of a device's time: a stream pays its equals nothing for so much
+_CROWDING_WEIGHT: Final = 0.45
+_NEGLIGIBLE: Final = 0.01
+_KEEPING_ITS_PLACE: Final = 0.03  # against higher priority: it refuses a job that would only lengthen a full queue
+_MISSED_GAP_RISK: Final = 0.3  # the chance that a job outside the gaps costs a foreseen request its place
+_LEAST_SHARE: Final = 0.03  # of a device's time: a stream pays its equals nothing for so much
 
 
-@dataclass(slots=True)
 class Price:
     """In requests of the job's own stream."""
 
     run: float = 0.0  # of its run, which any request of its stream would cost
     crowding: float = 0.0  # of its queue and its haste, which one that came at a better moment would not cost
-    to_higher: float = 0.0  # of its run to higher priority, if nothing held it
-    gap_at: float = -math.inf  # it pays nothing to foreseen requests if it starts then
     misses_a_gap: bool = False  # it may meet a request of higher priority all the same
     dearest: Demand | None = None
     _most: float = 0.0
+
+    def __init__(self, to_higher: float = 0.0) -> None:
+        self.to_higher = to_higher  # of its run to higher priority, if nothing held it
+        self.gap_at = -math.inf  # it pays nothing to foreseen requests if it starts then
 
     def charge(self, rival: Rival, run: float, crowding: float = 0.0) -> None:
         self.run += run

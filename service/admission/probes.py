@@ -1,14 +1,16 @@
 """Now and then an idle lane takes a request that it expects to miss: only a run can show the estimate wrong."""
 
 from dataclasses import dataclass
+from typing import Final
 
 from service.admission.costs import ReplicaCost
 from service.admission.queues import Job
 
-_FIRST_S, _LONGEST_S = 0.25, 64.0  # between probes
-_ANYWAY_S = 4.0  # by then the model's own deadline is tried however far off the estimate puts it
-_GUESSED_PREPARE = 0.3  # how much of the decoding time is trusted, scaled up from a far smaller image
-_PLAUSIBLE = 0.6  # of the estimate: a shorter deadline is the client's mistake and not ours
+_FIRST_S: Final = 0.25  # between probes
+_LONGEST_S: Final = 64.0
+_ANYWAY_S: Final = 4.0  # by then the model's own deadline is tried however far off the estimate puts it
+_GUESSED_PREPARE: Final = 0.3  # how much of the decoding time is trusted, scaled up from a far smaller image
+_PLAUSIBLE: Final = 0.6  # of the estimate: a shorter deadline is the client's mistake and not ours
 
 
 @dataclass

@@ -1,61 +1,58 @@
 """Jobs, and the lanes in which they wait."""
 
 import math
-from dataclasses import dataclass, field
-from operator import attrgetter
+from typing import Final
 
 from service.admission.costs import ImageKind, ReplicaCost
 from service.admission.streams import RequestStream
 from service.admission.tracker import Tracker
 
-_STUCK_RUNS, _STUCK_S = 4, 0.02  # a run is stuck after this many times its length, and this much more
-_DECODED_AT_ONCE = 3  # deeper in a queue, a lane may leave an image encoded for a while
+_STUCK_RUNS: Final = 4.0  # a run is stuck after this many times its length,
+_STUCK_S: Final = 0.02  # and this much more
+_DECODED_AT_ONCE: Final = 3  # deeper in a queue, a lane may leave an image encoded for a while
 
-by_rank = attrgetter("rank")
 
-
-@dataclass(eq=False, slots=True)
 class Job:
-    """An admitted request, or a candidate for admission."""
+    """An admitted request, or a candidate for admission. mypyc would interpret a dataclass's constructor."""
 
-    id: int
-    cost: ReplicaCost
-    lane: "LaneQueue"
-    stream: RequestStream
-    arrived: float
-    deadline: float
-    image: ImageKind
-    priority: int = field(init=False)
-    rank: tuple[int, float, int] = field(init=False)
-    preparation: tuple[Tracker, float] = field(init=False)
-    prepare_s: float = field(init=False)
-    ready: float = field(init=False)  # a forecast until it is prepared
     due: float = math.inf  # when it should leave the device
-    last_start: float = field(init=False)  # after which it is dropped
-    not_before: float = -math.inf  # it is held until then
     hold_checked: int = -1  # the number of jobs that had left when its hold was last found necessary
     gives_way: bool = False  # it has time in reserve for higher priority, which may also displace it
+    is_easy: bool = False  # time was ample, so it was put at the end of the queue with no forecast
+    is_sample: bool = True  # its times correct the estimates
     decodings: int = 1  # those that it waits for, one after another, with its own
     taken: bool = False  # by a decoder
     unqueued: bool = False  # it went straight to an idle decoder
     prepared: bool = False
     granted: bool = False
     done: float = 0.0  # seconds of solo work
-    exposure: dict[int, float] = field(default_factory=dict)  # seconds on the device, by the mask of what ran
     was_held: bool = False
     held_s: float = 0.0
     finished_at: float = math.inf
     start: float = 0.0  # in the last forecast
     end: float = 0.0
-    former_end: float = -math.inf  # in the forecast without the change that is being tried
 
-    def __post_init__(self) -> None:
-        self.priority = self.stream.priority
-        self.rank = self.priority, self.deadline, self.id
-        self.preparation = tracker, scale = self.cost.preparation(self.image)
-        self.prepare_s = tracker.mean * scale
-        self.last_start = self.deadline - self.cost.least_s
-        self.ready = self.arrived + self.lane.transit.mean + self.prepare_s
+    def __init__(
+        self,
+        id: int,
+        cost: ReplicaCost,
+        lane: "LaneQueue",
+        stream: RequestStream,
+        arrived: float,
+        deadline: float,
+        image: ImageKind,
+    ) -> None:
+        self.id, self.cost, self.lane, self.stream = id, cost, lane, stream
+        self.arrived, self.deadline, self.image = arrived, deadline, image
+        self.priority = stream.priority
+        self.rank = stream.priority, deadline, id
+        self.preparation = tracker, scale = cost.preparation(image)
+        self.prepare_s: float = tracker.mean * scale
+        self.last_start = deadline - cost.least_s  # after which it is dropped
+        self.ready: float = arrived + lane.transit.mean + self.prepare_s  # a forecast until it is prepared
+        self.exposure: dict[int, float] = {}  # seconds on the device, by the mask of what ran
+        self.not_before = -math.inf  # it is held until then
+        self.former_end = -math.inf  # in the forecast without the change that is being tried
 
     def hold(self, until: float) -> None:
         self.not_before, self.lane.held_until = until, max(self.lane.held_until, until)
@@ -78,7 +75,8 @@ class Job:
     @property
     def ready_variance(self) -> float:
         tracker, scale = self.preparation
-        return self.decodings * (tracker.deviation * scale) ** 2 + self.lane.transit.deviation**2
+        decoding_s, transit_s = tracker.deviation * scale, self.lane.transit.deviation
+        return self.decodings * decoding_s * decoding_s + transit_s * transit_s
 
     @property
     def left_s(self) -> float:
@@ -87,6 +85,10 @@ class Job:
             return self.cost.typical_s
         left = self.cost.device_s - self.done
         return left if left > 0 else -left / 2
+
+
+def by_rank(job: Job) -> tuple[int, float, int]:
+    return job.rank
 
 
 class LaneQueue:
@@ -113,7 +115,8 @@ class LaneQueue:
 
     @property
     def work_s(self) -> float:
-        return sum([job.cost.typical_s - job.done for job in self.jobs()])
+        running_s = self.running.cost.typical_s - self.running.done if self.running else 0.0
+        return _typical_s(self.granted) + _typical_s(self.waiting) + running_s
 
     @property
     def stuck(self) -> bool:
@@ -132,7 +135,7 @@ class LaneQueue:
     def committed_s(self, job: Job) -> float:
         """The device time that it would be committed to if the job were granted too."""
         running_s = self.running.left_s if self.running else 0.0
-        return running_s + sum([other.cost.typical_s for other in self.granted]) + job.cost.typical_s
+        return running_s + _typical_s(self.granted) + job.cost.typical_s
 
     def jobs(self) -> list[Job]:
         return self.committed() + self.waiting
@@ -209,3 +212,10 @@ class LaneQueue:
     def _take(self, job: Job, at: float) -> None:
         job.taken, job.ready = True, at + job.prepare_s
         self._decoding.append(job)
+
+
+def _typical_s(jobs: list[Job]) -> float:
+    total_s = 0.0
+    for job in jobs:
+        total_s += job.cost.typical_s
+    return total_s

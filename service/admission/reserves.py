@@ -1,11 +1,13 @@
 """The room that a newcomer leaves for requests that have yet to arrive."""
 
+from typing import Final
+
 from service.admission.queues import Job
 from service.admission.state import SchedulerState
 
-_SHALLOW = 2  # with this many jobs ahead a lane stays busy
-_OVERLOAD_SHARE = 0.15  # of a stream's requests, refused
-_SLOTS = 4  # of a queue, for each other stream that uses it
+_SHALLOW: Final = 2  # with this many jobs ahead a lane stays busy
+_OVERLOAD_SHARE: Final = 0.15  # of a stream's requests, refused
+_SLOTS: Final = 4  # of a queue, for each other stream that uses it
 
 
 def needless_wait_s(job: Job, ahead: int, now: float) -> float:

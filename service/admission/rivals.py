@@ -1,6 +1,7 @@
 """A stream's jobs on one replica, beside each stream that they must respect: those of their priority and higher."""
 
 import math
+from typing import Final
 
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
@@ -8,9 +9,9 @@ from service.admission.demand import Demand
 from service.admission.queues import Job, LaneQueue
 from service.admission.streams import GUARANTEED, RequestStream, Rhythm
 
-_TOLERATED_LOSS = 0.012  # of the highest priority's requests, as forecast, to a stream of lower priority
-_MIDDLE_WORTH = 2.0  # a request of a priority that is not the highest, in those of a lower one
-_RESERVE_DEVIATIONS = 2.0
+_TOLERATED_LOSS: Final = 0.012  # of the highest priority's requests, as forecast, to a stream of lower priority
+_MIDDLE_WORTH: Final = 2.0  # a request of a priority that is not the highest, in those of a lower one
+_RESERVE_DEVIATIONS: Final = 2.0
 
 
 class Rival:

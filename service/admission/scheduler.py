@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Final
 
 from service.admission.interface import (
     Admission,
@@ -19,8 +20,8 @@ from service.admission.policies import SCHEDULING_POLICIES
 from service.admission.queues import Job, by_rank
 from service.admission.state import SchedulerState
 
-_EXPIRY_INTERVAL_S = 0.25
-_REMEMBERED = 1024  # jobs that have left their queue and may still have a time to report
+_EXPIRY_INTERVAL_S: Final = 0.25
+_REMEMBERED: Final = 1024  # jobs that have left their queue and may still have a time to report
 
 
 class Scheduler:
@@ -73,10 +74,9 @@ class Scheduler:
         booking = self._admitter.consider(request, now)
         if isinstance(booking, Refusal):
             return booking
-        job, place, holds = booking
-        lane = job.lane
-        lane.add(job, place)
-        for held, until in holds.items():
+        job, lane = booking.job, booking.job.lane
+        lane.add(job, booking.place)
+        for held, until in booking.holds.items():
             held.hold(until)
             held.hold_checked = self._state.jobs_ended
         if lane.depth > self._state.settings.max_queue:  # then some job in the queue has a lower priority
@@ -85,7 +85,7 @@ class Scheduler:
             self._forget(last, now)
         self._jobs[job.id] = job
         self._changed = True
-        return Admission(lane.device, job.end + job.cost.finish.mean)
+        return Admission(lane.device, job.end + job.cost.finish.mean, job.is_easy)
 
     def decide(self) -> Decisions:
         if not self._changed and self._clock() < self._wake_at:
@@ -95,7 +95,9 @@ class Scheduler:
         for job in overdue:
             self._forget(job, now)
         grants, retry_at = self._granter.grant(now)
-        drops, self._displaced = [*self._displaced, *(job.id for job in overdue)], {}
+        drops = [job.id for job in overdue]
+        if self._displaced:
+            drops, self._displaced = [*self._displaced, *drops], {}
         waiting = any(lane.waiting for lane in self._state.lanes.values())
         self._changed, self._wake_at = False, min(next_overdue, retry_at) if waiting else math.inf
         return Decisions([job.id for job in grants], drops, None if self._wake_at == math.inf else self._wake_at)
@@ -108,7 +110,8 @@ class Scheduler:
         if (job := self._given_up.pop(id, None)) is not None:
             job.lane.learn_preparation(job, at, prepare_s)
         elif (job := self._jobs.get(id)) is not None and not job.prepared:
-            job.lane.learn_preparation(job, at, prepare_s)
+            if job.is_sample:
+                job.lane.learn_preparation(job, at, prepare_s)
             job.lane.end_preparation(job, at)
             self._changed = True
 
@@ -118,7 +121,7 @@ class Scheduler:
             return
         if job.lane.running is not None:  # its end is reported late, and has nothing to teach
             self._forget(job.lane.running, at)
-        if job.prepared:
+        if job.prepared and job.is_sample:
             job.cost.handover.add(max(0.0, at - max(job.ready, job.lane.free_at)), at)
         self._state.start(job, at)
         self._changed = True
@@ -131,7 +134,8 @@ class Scheduler:
         self.started(id, at - run_s)
         self._forget(job, at)
         contention = self._state.contention
-        job.cost.learn_run(run_s, job.exposure, at, mixes=contention.aware)
+        if job.is_sample:
+            job.cost.learn_run(run_s, job.exposure, at, mixes=contention.aware)
         contention.count_traffic(job.cost, at)
         job.finished_at = at
         _remember(self._finished, job)
@@ -139,7 +143,7 @@ class Scheduler:
     def completed(self, id: int, at: float) -> None:
         """The reply is written. Ask `held` before this."""
         job = self._finished.pop(id, None)
-        if job is not None:
+        if job is not None and job.is_sample:
             job.cost.finish.add(max(0.0, at - job.finished_at), at)
             job.cost.refresh()
 

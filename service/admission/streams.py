@@ -3,19 +3,19 @@
 import itertools
 import math
 from collections import deque
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from service.admission.costs import ImageKind, ReplicaCost
 from service.admission.rates import Bucket, RunningMean
 
-GUARANTEED = -1  # the priority of the requests that a `min_rate` covers
+GUARANTEED: Final = -1  # the priority of the requests that a `min_rate` covers
 
-_REMEMBERED = 128  # arrivals
-_STREAM_LIFE_S = 2.0
-_FIRST_SPAN_S = 0.25  # a new stream's rate is taken over its deadline at least, or over this
-_SHORTEST_SILENCE_S = 0.05
-_STANDING_DEADLINES = 3  # a queue that has not drained for so long is a standing one
-_MOST_SOURCES = 16  # cameras whose frames can be told apart by their rhythm
+_REMEMBERED: Final = 128  # arrivals
+_STREAM_LIFE_S: Final = 2.0
+_FIRST_SPAN_S: Final = 0.25  # a new stream's rate is taken over its deadline at least, or over this
+_SHORTEST_SILENCE_S: Final = 0.05
+_STANDING_DEADLINES: Final = 3  # a queue that has not drained for so long is a standing one
+_MOST_SOURCES: Final = 16  # cameras whose frames can be told apart by their rhythm
 
 
 class Rhythm(NamedTuple):

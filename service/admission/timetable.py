@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from service.admission.forecast import play, play_alone
 from service.admission.queues import Job, LaneQueue
 from service.admission.state import SchedulerState
 
-_MOST_HOLDS = 6  # that one change may add
-_DEEP = 24  # jobs: from here on it pays to look for room before playing the lanes together
-_INSTANT_S = 1e-6
-_JITTER_STRETCH = 1.3  # a job's margin grows by this much for each share of its speed that it loses
+_MOST_HOLDS: Final = 6  # that one change may add
+_DEEP: Final = 24  # jobs: from here on it pays to look for room before playing the lanes together
+_INSTANT_S: Final = 1e-6
+_JITTER_STRETCH: Final = 1.3  # a job's margin grows by this much for each share of its speed that it loses
 
 
 class _Pause(NamedTuple):

@@ -1,24 +1,25 @@
 """A live estimate of one duration on the host."""
 
 import math
+from typing import Final
 
-EXPIRY_S = 10.0  # without a sample for this long, what was learned gives way to the belief
-VARIANCE_GAIN = 1 / 64
-FIRST_SPREAD = 0.012
-SHIFT_RUN = 3  # outliers in a row that mean a new level
+EXPIRY_S: Final = 10.0  # without a sample for this long, what was learned gives way to the belief
+VARIANCE_GAIN: Final = 1 / 64
+FIRST_SPREAD: Final = 0.012
+SHIFT_RUN: Final = 3  # outliers in a row that mean a new level
 
-_MEAN_GAIN = 1 / 10
-_LEAST_OUTLIER_S = 5e-4
+_MEAN_GAIN: Final = 1 / 10
+_LEAST_OUTLIER_S: Final = 5e-4
 
 
 class Tracker:
     """Mean and deviation of a series. A lone spike moves neither far; a lasting change is adopted in three samples."""
 
-    __slots__ = ("_count", "_last", "_outlier_at", "_outliers", "_sampled_at", "deviation", "mean", "prior")
+    __slots__ = ("_count", "_last", "_outlier_at", "_outliers", "deviation", "mean", "prior", "sampled_at")
 
     def __init__(self, prior: float) -> None:
         self.prior = self.mean = prior
-        self._sampled_at = self._outlier_at = -math.inf
+        self.sampled_at = self._outlier_at = -math.inf
         self._outliers: list[float] = []
         self._count = 0
         self._last = prior
@@ -29,7 +30,7 @@ class Tracker:
         return self._count > 0
 
     def add(self, sample: float, at: float) -> None:
-        self._sampled_at = at
+        self.sampled_at = at
         if self._count == 0 and sample < self.mean:
             self.mean = sample  # noise only ever adds time, so one quick sample proves the estimate too high
         tolerance = max(4 * self.deviation, self.mean * max(0.08, 0.5 / (self._count + 1)), _LEAST_OUTLIER_S)
@@ -58,7 +59,7 @@ class Tracker:
 
     def expire(self, now: float) -> None:
         """A low estimate may stay: it admits work, and so gets corrected. A high one would not."""
-        if self._count and now - self._sampled_at > EXPIRY_S:
+        if self._count and now - self.sampled_at > EXPIRY_S:
             self.mean = min(self.mean, self.prior)
             self.doubt()
 
