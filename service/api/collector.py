@@ -64,7 +64,7 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
 
     def count(self, record: RequestRecord) -> None:
-        if record.run_s is None or record.device is None:
+        if record.run_s is None:
             return
         replica = (record.model, record.device)
         self._busy_s[replica] += record.run_s

@@ -85,7 +85,7 @@ class History:
         if record.deadline != record.ended:  # which it is where the request never came as far as admission
             self._deadlines_s[record.model].append(record.deadline - record.arrived)
         device, started, run_s = record.device, record.started, record.run_s
-        if device is None or started is None or run_s is None:
+        if started is None or run_s is None:
             return
         start_us, late = int(1e6 * (started - self._origin)), record.ended > record.deadline
         self.runs.add((record.model, device, start_us, int(1e6 * run_s), int(1e6 * record.held_s), late))

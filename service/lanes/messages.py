@@ -56,10 +56,15 @@ class SubmitJob(NamedTuple):
     priority: int
     deadline: float  # not started after this, by `time.monotonic`
     as_json: bool = False
+    is_permitted: bool = False  # the lane may grant it by itself
 
 
 class Grant(NamedTuple):
     id: int
+
+
+class Revoke(NamedTuple):
+    """The jobs that are permitted so far must wait for their grants after all."""
 
 
 class Drop(NamedTuple):

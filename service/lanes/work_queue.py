@@ -26,6 +26,7 @@ class WorkItem:
     options: Options
     urgency: tuple[int, float, int]
     rank: tuple[float, ...]  # granted jobs first, in the order of their grants, and then the others by urgency
+    permitted: bool
     granted: bool = False
     in_hand: bool = False  # a host thread is preparing or loading it
     dropped: bool = False
@@ -71,12 +72,15 @@ class WorkQueue:
 
     def add(self, job: SubmitJob, model: LoadedModel) -> None:
         urgency = job.priority, job.deadline, job.id
-        item = self.waiting[job.id] = WorkItem(job, model, unpack_options(job.options), urgency, urgency)
+        item = WorkItem(job, model, unpack_options(job.options), urgency, urgency, job.is_permitted)
+        self.waiting[job.id] = item
         queue = self._queues.get(model) or self._queues.setdefault(model, _ModelQueue())
         bisect.insort(queue.waiting, item, key=_by_urgency)
         bisect.insort(queue.to_prepare, item, key=_by_rank)
 
     def grant(self, item: WorkItem) -> None:
+        if item.granted:  # by the lane itself
+            return
         item.granted, item.rank = True, (-math.inf, next(self._grant_numbers))
         self._granted.append(item)
         if items := self._queues[item.model].list_of(item):
@@ -101,11 +105,21 @@ class WorkQueue:
         self._queues.pop(model, None)
 
     def needing_grants(self) -> list[WorkItem]:
-        """The prepared jobs, each only once, when the device has no granted one to go on with."""
+        """When the device has no granted job to go on with: the prepared ones that are not permitted, each only once.
+
+        The most urgent of those that are permitted gets its grant here.
+        """
         if not self._unasked or any(item.prepared is not None for item in self._granted):
             return []
-        items, self._unasked = self._unasked, []
+        items = [item for item in self._unasked if not item.permitted]
+        self._unasked = [item for item in self._unasked if item.permitted]
+        if self._unasked:
+            self.grant(min(self._unasked, key=_by_urgency))
         return items
+
+    def revoke(self) -> None:
+        for item in self.waiting.values():
+            item.permitted = False
 
     def next_for_device(self) -> WorkItem | None:
         for item in self._granted:

@@ -23,6 +23,7 @@ from service.lanes.messages import (
     Grant,
     Rejected,
     Released,
+    Revoke,
     Skipped,
     Starved,
     Stop,
@@ -126,6 +127,9 @@ class Worker:
                     self._work.grant(item)
                 elif isinstance(message, Drop) and (item := self._work.waiting.get(message.id)):
                     self._end_unrun(item, Skipped(message.id, still_read=item.in_hand))
+                elif isinstance(message, Revoke):
+                    self._work.revoke()
+                    self._ask_if_starved()
                 elif isinstance(message, Stop):
                     self._stopping = True
                     self._idle_device.wake()
@@ -204,7 +208,7 @@ class Worker:
                     self._channel.send(Released(item.job.id))
             elif not item.granted:
                 self._ask_if_starved()
-            elif item.slot is not None:
+            if self._idle_device.can_wake and self._work.next_for_device():
                 self._idle_device.wake()
 
     def _finish(self, item: WorkItem) -> None:

@@ -22,7 +22,7 @@ class RequestCounts:
     def count(self, record: RequestRecord) -> None:
         outcome = record.outcome
         self.outcomes[record.model][outcome] += 1
-        if record.device is not None:
+        if record.device:
             self.admitted[record.model] += 1
         if outcome == "refused" and record.error is not None:
             self.refusals[record.model][record.error.code] += 1

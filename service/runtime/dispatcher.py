@@ -10,9 +10,10 @@ from engines.core.errors import InputError
 from service.admission.interface import JobSpec, Refusal
 from service.admission.scheduler import Scheduler
 from service.lanes.lane import Lane
-from service.lanes.messages import Done, Drop, Grant, Rejected, Skipped, Starved, SubmitJob
+from service.lanes.messages import Done, Drop, Rejected, Skipped, Starved, SubmitJob
 from service.lanes.progress import FINISHED, PREPARED, STARTED, ProgressReader
 from service.runtime.errors import RequestError, client_left, out_of_memory
+from service.runtime.outbox import Outbox
 from service.runtime.records import RequestRecord
 
 _TIMER_RESOLUTION_S = 0.001  # uvloop's; a shorter delay would spin
@@ -33,7 +34,7 @@ class Dispatcher:
         self._in_lanes: dict[int, RequestRecord] = {}
         self._awaiting_grant: set[int] = set()  # of starved lanes: any step of any lane may let them start
         self._follows_closely = self._owes_decision = False
-        self._outbox: dict[str, list[object]] = {}  # by lane, until the next decision: a job goes with its grant
+        self._outbox = Outbox(lanes)  # until the next decision: a job goes with its grant
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
@@ -145,13 +146,18 @@ class Dispatcher:
         verdict = self._scheduler.offer(
             JobSpec(job, model, record.arrived, deadline, priority, record.megapixels, record.image_format)
         )
+        if isinstance(verdict, Refusal) or not verdict.is_easy:
+            self._outbox.revoke()
         if isinstance(verdict, Refusal):
             return verdict
         record.device = verdict.device
         self._in_lanes[job] = record
         self._lanes[verdict.device].lend(job, record.memory.lend())
         last_start = deadline if self._drops_late_work else math.inf
-        self._send(record, SubmitJob(job, model, record.handle, record.options, priority, last_start, record.as_json))
+        message = SubmitJob(
+            job, model, record.handle, record.options, priority, last_start, record.as_json, verdict.is_easy
+        )
+        self._outbox.submit(verdict.device, message)
         return None
 
     def _lane_ended(self, record: RequestRecord, ending: Done | Rejected | Skipped) -> None:
@@ -177,14 +183,12 @@ class Dispatcher:
         for job in grants:
             record = self._in_lanes[job]
             record.granted = True
-            self._send(record, Grant(job))
+            self._outbox.grant(record.device, job)
         for job in drops:  # never settled ones: those are cancelled, or were granted
             record = self._in_lanes.pop(job)
-            self._send(record, Drop(job))
+            self._outbox.add(record.device, Drop(job))
             _settle(record, _too_late(record))
-        while self._outbox:
-            device, messages = self._outbox.popitem()
-            self._lanes[device].send(*messages)
+        self._outbox.send()
         if self._awaiting_grant or self._follows_closely:
             self._follow_while_awaited(grants)
         if wake_at is not None and wake_at < self._timer_at:
@@ -227,13 +231,9 @@ class Dispatcher:
     def _withdraw(self, record: RequestRecord, error: RequestError) -> None:
         _settle(record, error)
         if record.id in self._in_lanes:
-            self._send(record, Drop(record.id))
+            self._outbox.add(record.device, Drop(record.id))
             if self._scheduler.cancel(record.id):  # else it is granted, and the lane will say what became of it
                 del self._in_lanes[record.id]
-
-    def _send(self, record: RequestRecord, message: object) -> None:
-        assert record.device is not None
-        self._outbox.setdefault(record.device, []).append(message)
 
 
 def _settle(record: RequestRecord, error: RequestError) -> None:

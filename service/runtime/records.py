@@ -37,7 +37,7 @@ class RequestRecord:
     image_format: str | None = None  # a file's, as "jpeg", or a raw frame's, as "nv12"
 
     id: int = 0  # new for each lane that it is offered to
-    device: str | None = None
+    device: str = ""  # until it is admitted
     granted: bool = False
     prepared: bool = False
     queued: bool = False  # handed to the driver, behind another job

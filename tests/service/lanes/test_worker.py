@@ -14,7 +14,7 @@ import pytest
 from engines.core.errors import InputError, ModelError
 from engines.core.payloads import EncodedImage, Options
 from service.lanes.handles import handle_of, pack_options
-from service.lanes.messages import Done, Drop, Grant, Rejected, Released, Skipped, Starved, Stop, SubmitJob
+from service.lanes.messages import Done, Drop, Grant, Rejected, Released, Revoke, Skipped, Starved, Stop, SubmitJob
 from service.lanes.models import LoadedModel
 from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressReader, ProgressWriter
 from service.lanes.worker import Worker
@@ -79,12 +79,14 @@ class FakeLane:
             raise run
         self.now += run
 
-    def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25):
+    def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25, permitted=False):
         self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
         buffer = self._pool.acquire(len(name))
         buffer.view[:] = name.encode()
         handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
-        self.front.send(SubmitJob(id, "a", handle, pack_options(Options(conf)), priority, deadline), *more)
+        self.front.send(
+            SubmitJob(id, "a", handle, pack_options(Options(conf)), priority, deadline, False, permitted), *more
+        )
 
     def run(self, id, name, *runs, **options):
         for run in runs:
@@ -151,6 +153,52 @@ def test_jobs_run_in_the_order_of_their_grants_and_never_without_one(lane):
     lane.front.send(Drop(1))
     lane.hear(Skipped, 1)
     assert lane.submitted == ["c", "a"]
+
+
+def test_permitted_jobs_run_with_no_grant_and_wake_the_front_once_each(lane):
+    for id in range(12):
+        lane.offer(id, f"job {id}", permitted=True)
+    for id in range(12):
+        lane.runs.put(RUN_S)
+        lane.hear(Done, id)
+    assert lane.submitted == [f"job {id}" for id in range(12)]
+    assert lane.wake_ups == 12
+
+
+def test_a_grant_that_comes_after_the_lanes_own_changes_nothing(lane):
+    for id in range(4):
+        lane.offer(id, f"job {id}", permitted=True)
+    lane.hear(PREPARED, 3)
+    lane.front.send(*map(Grant, range(4)))
+    for id in range(4):
+        lane.runs.put(RUN_S)
+        lane.hear(Done, id)
+    assert lane.submitted == [f"job {id}" for id in range(4)]
+
+
+def test_a_job_whose_permit_is_revoked_waits_for_its_grant(lane):
+    lane.offer(1, "slow", permitted=True)
+    lane.offer(2, "sign", Revoke(), Drop(2))
+    lane.hear(Skipped, 2)
+    lane.may_end["slow"].set()
+    assert lane.front.receive() == Starved(1)
+    lane.front.send(Drop(1))
+    lane.hear(Skipped, 1)
+    assert lane.submitted == []
+
+
+def test_an_urgent_job_waits_for_three_permitted_ones_at_most(lane):
+    lane.model.run_s = 1000  # so that the device's thread queues a second job
+    for id in range(6):
+        lane.offer(id, f"job {id}", permitted=True)
+    lane.hear(QUEUED, 1)
+    lane.hear(PREPARED, 5)
+    lane.run(6, "urgent", priority=1)
+    lane.hear(PREPARED, 6)
+    for _ in range(7):
+        lane.runs.put(RUN_S)
+    lane.hear(Done, 5)
+    assert lane.submitted == ["job 0", "job 1", "job 2", "urgent", "job 3", "job 4", "job 5"]
 
 
 def test_only_the_most_urgent_of_a_deep_queue_are_decoded_before_their_grant(lane):
