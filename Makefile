@@ -7,7 +7,7 @@ PYTEST_ARGS ?= -n 3 --dist loadfile
 # TensorRT is a system package on a Jetson, so the environment must see the system's packages where it is present.
 HAS_TENSORRT := $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('tensorrt') else '')")
 INSTALL = $(VENV)/bin/python -m pip install --quiet
-BUILD_INPUTS = pyproject.toml hatch_build.py $(wildcard engines/*/kernel_sources/* service/admission/*.py)
+BUILD_INPUTS = pyproject.toml hatch_build.py $(wildcard engines/*/kernel_sources/*) $(shell $(PYTHON) -I service/common/compilation.py)
 
 .PHONY: run test test-arm lint
 

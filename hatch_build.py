@@ -1,4 +1,4 @@
-"""Compiles the image kernels and the scheduler for wheels and editable installs. What fails to compile is left out."""
+"""Compiles the image kernels and the request path for wheels and editable installs. What fails is left out."""
 
 import os
 import platform
@@ -19,7 +19,7 @@ class CompilingHook(BuildHookInterface):
         self._scratch = tempfile.TemporaryDirectory(prefix=".build-", dir=self.root if self._editable else None)
         for step, otherwise in (
             (self._compile_kernels, "NumPy will do the work of the image kernels, which did not compile"),
-            (self._compile_scheduler, "Python will interpret the scheduler, which did not compile"),
+            (self._compile_python, "Python will interpret the scheduler and the request path, which did not compile"),
         ):
             try:
                 step()
@@ -37,7 +37,7 @@ class CompilingHook(BuildHookInterface):
         kernels["compile_library"](shlex.split(os.environ.get("CC") or "cc"), built)
         self._deliver(built, home, "kernels-*.so")
 
-    def _compile_scheduler(self) -> None:
+    def _compile_python(self) -> None:
         compilation = runpy.run_path(str(Path(self.root, "service/common/compilation.py")))
         built = home = compilation["folder"]()
         if not compilation["is_compiled"]():  # as an earlier editable install may have left it

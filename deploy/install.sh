@@ -42,7 +42,7 @@ python3 -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 python3 -c 'import ensurepip' 2>/dev/null || fail "python3 cannot make an environment. Run: apt install python3-venv"
 ${CC:-cc} --version >/dev/null 2>&1 || fail "The image kernels need a C compiler. Run: apt install gcc libc6-dev"
 [ -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] ||
-    fail "Compiling the scheduler needs Python's headers. Run: apt install python3-dev"
+    fail "Compiling the server needs Python's headers. Run: apt install python3-dev"
 
 if [ "$target" = jetson ]; then
     [ -f /usr/local/cuda/include/cuda.h ] || fail "PyCUDA needs the CUDA toolkit. Run: apt install nvidia-jetpack"

@@ -31,12 +31,15 @@ def test_the_wheel_has_the_compiled_code_and_names_its_platform(tmp_path):
     name, absences = install_wheel(tmp_path)
     assert f"-cp3{sys.version_info.minor}-linux_" in name
     assert [path.name for path in tmp_path.glob("site/engines/**/*.so")] == [library_path().name]
-    assert {path.parent.name for path in tmp_path.glob("site/service/**/*.so")} == {compilation.folder().name}
+    assert {path.relative_to(tmp_path).parts[2] for path in tmp_path.glob("site/service/**/*.so")} == {
+        compilation.folder().name
+    }
     assert absences.split() == ["None", "None"]
 
 
 def test_a_compiled_scheduler_is_not_used_once_its_source_has_changed(tmp_path):
-    shutil.copytree(ROOT / "service", tmp_path / "service", ignore=shutil.ignore_patterns("__pycache__"))
+    for package in ("engines", "service"):
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
     with (tmp_path / "service" / "admission" / "rates.py").open("a") as source:
         source.write("EDITED = True\n")
     subprocess.run([sys.executable, "-S", "-c", "from service.admission.rates import EDITED"], cwd=tmp_path, check=True)
@@ -65,7 +68,7 @@ def test_without_a_compiler_the_wheel_is_pure_and_says_so(tmp_path, compiler):
     assert name.endswith("-py3-none-any.whl")
     assert not list(tmp_path.rglob("*.so"))
     assert "kernels were not built" in absences
-    assert "scheduler was not compiled" in absences
+    assert "request path were not compiled" in absences
 
 
 def test_the_wheel_serves_two_models_offline_from_another_folder(tmp_path):

@@ -11,12 +11,12 @@ Bytes = bytes | memoryview
 PixelFormat = Literal["rgb", "bgr", "nv12"]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class EncodedImage:
     data: Bytes
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RawFrame:
     data: Bytes
     width: int

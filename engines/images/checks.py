@@ -17,16 +17,17 @@ def check_payload(payload: Payload, plan: Plan) -> None:
 
 
 def _check_frame(frame: RawFrame) -> None:
-    size = f"{frame.width}x{frame.height}"
-    if frame.width < 1 or frame.height < 1:
-        raise InputError(f"A frame cannot be {size}. Give its width and height in pixels.", "bad_frame")
-    nv12 = frame.pixel_format == "nv12"
-    if nv12 and (frame.width % 2 or frame.height % 2):
-        raise InputError(f"An NV12 frame has even sides, not {size}. Check its width and height.", "bad_frame")
-    expected = frame.width * frame.height * 3 // (2 if nv12 else 1)
+    width, height, nv12 = frame.width, frame.height, frame.pixel_format == "nv12"
+    if width < 1 or height < 1:
+        raise InputError(f"A frame cannot be {width}x{height}. Give its width and height in pixels.", "bad_frame")
+    if nv12 and (width % 2 or height % 2):
+        raise InputError(
+            f"An NV12 frame has even sides, not {width}x{height}. Check its width and height.", "bad_frame"
+        )
+    expected = width * height * 3 // (2 if nv12 else 1)
     if len(frame.data) != expected:
         raise InputError(
-            f"A {size} {frame.pixel_format.upper()} frame has {expected} bytes, but {len(frame.data)} came. "
+            f"A {width}x{height} {frame.pixel_format.upper()} frame has {expected} bytes, but {len(frame.data)} came. "
             "Check its size and pixel format, and send its rows without padding.",
             "bad_frame",
         )

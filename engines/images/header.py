@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Final, Literal
 
 import numpy as np
 
@@ -16,17 +16,20 @@ ImageFormat = Literal["jpeg", "png", "webp", "bmp", "tiff", "gif"]
 SEND_INSTEAD = "Send a JPEG, PNG, WebP, BMP, TIFF or GIF image."
 
 # Real files have a few dozen segments or tags. The bound keeps the time of a header small whatever the file holds.
-MAX_ENTRIES = 2048
-MAX_JPEG_FILLER_BYTES = 65536
+MAX_ENTRIES: Final = 2048
+MAX_JPEG_FILLER_BYTES: Final = 65536
 MAX_SPARE_TILE_PIXELS = 2048 * 2048
 
-JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
-JPEG_SEGMENT = struct.Struct(">HH")  # its marker and its length
-JPEG_MARKERS = frozenset(range(0xFF01, 0xFFFF)) - frozenset(range(0xFFD0, 0xFFD8))
-JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-JPEG_SEQUENTIAL, JPEG_PROGRESSIVE = (0xC0, 0xC1), (0xC2,)
-JPEG_IGNORED = frozenset((0xFFC4, 0xFFDB, 0xFFE0, *range(0xFFE2, 0xFFFF)))  # tables and most metadata
-JPEG_SCAN, JPEG_RESTART_INTERVAL, JPEG_APP1 = 0xDA, 0xDD, 0xE1
+JPEG_MARKER: Final = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
+JPEG_SEGMENT: Final = struct.Struct(">HH")  # its marker and its length
+JPEG_MARKERS: Final = frozenset(range(0xFF01, 0xFFFF)) - frozenset(range(0xFFD0, 0xFFD8))
+JPEG_FRAMES: Final = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+JPEG_SEQUENTIAL: Final = (0xC0, 0xC1)
+JPEG_PROGRESSIVE: Final = (0xC2,)
+JPEG_IGNORED: Final = frozenset((0xFFC4, 0xFFDB, 0xFFE0, *range(0xFFE2, 0xFFFF)))  # tables and most metadata
+JPEG_SCAN: Final = 0xDA
+JPEG_RESTART_INTERVAL: Final = 0xDD
+JPEG_APP1: Final = 0xE1
 TIFF_WIDTH, TIFF_HEIGHT, TIFF_ORIENTATION, TIFF_TILE_WIDTH, TIFF_TILE_HEIGHT = 256, 257, 274, 322, 323
 TIFF_INTEGERS = {1: "B", 3: "H", 4: "I", 16: "Q"}
 

@@ -3,21 +3,19 @@
 import asyncio
 import zlib
 from contextlib import suppress
-
-from starlette.requests import Request
+from typing import Final
 
 from engines.core.payloads import Bytes
-from service.api.exchanges import EXCHANGE, Exchange
+from service.api.exchanges import Exchange
 from service.config.schema import MEGABYTE
 from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 
-_INFLATED_AT_ONCE = 256 << 10
+_INFLATED_AT_ONCE: Final = 256 << 10
 
 
-async def read_body(http: Request, inference: InferenceRequest) -> Bytes:
+async def read_body(exchange: Exchange, inference: InferenceRequest) -> Bytes:
     """Waits for the request's turn first, and then starts its deadline. A plain body lands in shared memory."""
-    exchange: Exchange = http.scope[EXCHANGE]
     head, memory, connection = exchange.head, inference.memory, exchange.connection
     if length := head.length:
         if length > inference.limits.max_body_mb * MEGABYTE:

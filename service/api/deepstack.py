@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, field_validator
 from engines.core.payloads import Bytes, Detections, EncodedImage, Options
 from engines.tasks.detect import Detect
 from service.api.bodies import read_body
+from service.api.exchanges import EXCHANGE
 from service.api.keys import ApiKey, unauthorized
 from service.api.middleware import KEY_STILL_OWED
 from service.api.parameters import Share, checked
@@ -87,7 +88,7 @@ async def list_detectors(request: Request) -> Response:
         return await _detect(request, "list")
     if key := request.scope.get(KEY_STILL_OWED):
         with InferenceRequest(runtime) as inference:
-            await _unwrap_with_key(await read_body(request, inference), key)
+            await _unwrap_with_key(await read_body(request.scope[EXCHANGE], inference), key)
     names = [name for name, model in runtime.models.items() if isinstance(model.task, Detect)]
     return json_reply(DetectorList(models=names).model_dump())
 
@@ -109,7 +110,7 @@ async def _detect(request: Request, name: str | None) -> Response:
         config, key = inference.runtime.config, request.scope.get(KEY_STILL_OWED)
         # Until its key is known, a request has the lowest priority and learns nothing of the models.
         model = None if key else _choose_detector(inference, name)
-        upload = await _unwrap_with_key(await read_body(request, inference), key)
+        upload = await _unwrap_with_key(await read_body(request.scope[EXCHANGE], inference), key)
         model = model or _choose_detector(inference, name)
         form = checked(Form, {key: value for key, value in upload.fields.items() if value != b""})
         options = Options(

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable, Iterable
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from starlette.responses import Response
 from starlette.types import Message
@@ -17,16 +17,17 @@ from service.runtime.errors import RequestError
 if TYPE_CHECKING:
     from service.api.connections import HttpConnection
 
-EXCHANGE = "abreast.exchange"  # in the scope
+EXCHANGE: Final = "abreast.exchange"  # in the scope
 
-_STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
-_JSON_HEADERS = b"content-length: %d\r\ncontent-type: application/json\r\n"
-_REPLY = b"%b%b%bx-request-id: %b\r\nx-content-type-options: nosniff\r\n%b\r\n%b"
-_CLOSE = b"connection: close\r\n"
-_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})(?:[ \t]*;[^\r\n]*)?")
-_LEAST_GATHERED_BYTES, _MOST_GATHERED_BYTES = 16 << 10, 1 << 20  # of a body, for one wake-up
-_MOST_LINE_BYTES = 8 << 10
-_LINES_AT_ONCE = 256  # with other requests served in between
+_STATUS_LINES: Final = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
+_JSON_HEADERS: Final = b"content-length: %d\r\ncontent-type: application/json\r\n"
+_REPLY: Final = b"%b%b%bx-request-id: %b\r\nx-content-type-options: nosniff\r\n%b\r\n%b"
+_CLOSE: Final = b"connection: close\r\n"
+_CHUNK_SIZE: Final = re.compile(rb"([0-9A-Fa-f]{1,15})(?:[ \t]*;[^\r\n]*)?")
+_LEAST_GATHERED_BYTES: Final = 16 << 10  # of a body, for one wake-up
+_MOST_GATHERED_BYTES: Final = 1 << 20
+_MOST_LINE_BYTES: Final = 8 << 10
+_LINES_AT_ONCE: Final = 256  # with other requests served in between
 
 
 def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -2,17 +2,17 @@
 
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Final
 from urllib.parse import unquote
 
 import httptools
 
 from service.runtime.errors import RequestError
 
-_MOST_HEAD_BYTES = 64 << 10
-_MOST_LENGTH_DIGITS = 18
-_END = b"\r\n\r\n"
-_LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d+)", re.IGNORECASE)
+_MOST_HEAD_BYTES: Final = 64 << 10
+_MOST_LENGTH_DIGITS: Final = 18
+_END: Final = b"\r\n\r\n"
+_LENGTH: Final = re.compile(rb"\r\ncontent-length:[ \t]*(\d+)", re.IGNORECASE)
 
 
 def not_http() -> RequestError:

@@ -17,6 +17,7 @@ from engines.images.checks import describe_tensors
 from engines.tasks.task import own_output_specs
 from service.api.aside import MOST_INLINE_BYTES, aside_if
 from service.api.bodies import read_body
+from service.api.exchanges import EXCHANGE
 from service.api.kserve_tensors import (
     DATATYPES,
     KServeRequest,
@@ -137,7 +138,7 @@ async def infer(name: str, request: Request) -> Response:
     with InferenceRequest(request.app.state.runtime) as inference:
         _check_version(request)
         model = inference.choose_model(name)
-        body = await read_body(request, inference)
+        body = await read_body(request.scope[EXCHANGE], inference)
         json_end = _json_length(request, len(body))
         bare = _bare_payload(model, body) if not json_end and _HEADER_LENGTH in request.headers else None
         order = _ALL_IN_BINARY if bare else await _read_order(body[:json_end], model, inference)

@@ -8,7 +8,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NoReturn
+from typing import Final, NoReturn
 
 from starlette.responses import Response
 from starlette.types import Scope
@@ -23,10 +23,10 @@ from service.runtime.errors import RequestError
 
 log = logging.getLogger("abreast")
 
-DEEPSTACK_PREFIX = "/v1/vision/"
-KEY_STILL_OWED = "abreast.key_still_owed"  # in the scope: DeepStack's clients send the key in the form
+DEEPSTACK_PREFIX: Final = "/v1/vision/"
+KEY_STILL_OWED: Final = "abreast.key_still_owed"  # in the scope: DeepStack's clients send the key in the form
 
-_SAFE_REQUEST_ID = re.compile(rb"[A-Za-z0-9._:-]{1,64}")
+_SAFE_REQUEST_ID: Final = re.compile(rb"[A-Za-z0-9._:-]{1,64}")
 
 
 class RequestMiddleware:

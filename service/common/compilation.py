@@ -1,4 +1,7 @@
-"""The scheduler as mypyc compiles it at installation. The build runs this file: standard imports only."""
+"""The code that runs for every request, as mypyc compiles it at installation.
+
+The build runs this file, so it has standard imports only.
+"""
 
 import hashlib
 import importlib.machinery
@@ -11,16 +14,39 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-PACKAGE = "service.admission"
-SOURCES = Path(__file__).parents[1] / "admission"
+ROOT = Path(__file__).parents[2]
+_PATTERNS = (
+    "engines/images/header.py",
+    "service/admission/[a-z]*.py",
+    "service/api/bodies.py",
+    "service/api/exchanges.py",
+    "service/api/heads.py",
+    "service/api/image_requests.py",
+    "service/api/middleware.py",
+    "service/lanes/handles.py",
+    "service/lanes/idle_threads.py",
+    "service/lanes/progress.py",
+    "service/lanes/work_queue.py",
+    "service/lanes/worker.py",
+    "service/processes/channel.py",
+    "service/processes/shared_memory.py",
+    "service/runtime/budget.py",
+    "service/runtime/counts.py",
+    "service/runtime/dispatcher.py",
+    "service/runtime/intake.py",
+    "service/runtime/ledger.py",
+    "service/runtime/outbox.py",
+    "service/runtime/records.py",
+    "service/runtime/request.py",
+)
+# Read for their types alone: plain data for other packages to copy and pickle, and the users of NumPy.
+_INTERPRETED = {"service.admission.interface", "service.admission.curve", "service.admission.priors"}
+_LIBRARY = "service.compiled"  # which each compiled module imports
 _SUFFIX = importlib.machinery.EXTENSION_SUFFIXES[0]
-_LIBRARY = "compiled"  # which each compiled module imports
-# Plain data for other packages to copy and pickle, and the users of NumPy.
-_INTERPRETED = {"__init__", "interface", "curve", "priors"}
 _SETUP = f"""
 import sys, mypyc.build, setuptools
 options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", *sys.argv[1:]]
-modules = mypyc.build.mypycify(options, opt_level="2", debug_level="0", group_name="{PACKAGE}.{_LIBRARY}")
+modules = mypyc.build.mypycify(options, opt_level="2", debug_level="0", group_name="{_LIBRARY}")
 for module in modules:
     module.extra_compile_args = [*module.extra_compile_args, "-ffp-contract=off", "-w"]
 setuptools.setup(ext_modules=modules, packages=[], script_args=["-q", "build_ext", "--build-lib", "built"])
@@ -28,36 +54,44 @@ setuptools.setup(ext_modules=modules, packages=[], script_args=["-q", "build_ext
 
 
 @cache
+def sources() -> dict[str, Path]:
+    """By module, relative to ROOT. mypyc is shown no others, so it builds in nothing that could change unseen."""
+    paths = sorted(path.relative_to(ROOT) for pattern in _PATTERNS for path in ROOT.glob(pattern))
+    return {".".join(path.with_suffix("").parts): path for path in paths}
+
+
+@cache
 def folder() -> Path:
     """Named after the source and the interpreter, so that another version's is never loaded."""
-    source = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.py")))
-    return SOURCES / f"compiled-{hashlib.sha256(source).hexdigest()[:16]}{Path(_SUFFIX).stem}"
+    source = b"".join((ROOT / path).read_bytes() for path in sources().values())
+    return ROOT / "service" / f"compiled-{hashlib.sha256(source).hexdigest()[:16]}{Path(_SUFFIX).stem}"
 
 
 def is_compiled() -> bool:
-    return (folder() / f"{_LIBRARY}__mypyc{_SUFFIX}").exists()
+    return folder().is_dir()
 
 
 def absence() -> str | None:
-    """None where the compiled scheduler is in use. Otherwise the reason in one sentence, and then the remedy."""
+    """None where the compiled code is in use. Otherwise the reason in one sentence, and then the remedy."""
     if is_compiled():
         return None
     return (
-        "The scheduler was not compiled for this source and this Python, so its decisions take longer. Install a C "
-        "compiler and Python's headers (`apt install gcc libc6-dev python3-dev`), then install Abreast again with pip."
+        "The scheduler and the request path were not compiled for this source and this Python, so requests take more "
+        "CPU time. Install a C compiler and Python's headers (`apt install gcc libc6-dev python3-dev`), then install "
+        "Abreast again with pip."
     )
 
 
 def compile_into(target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, *PACKAGE.split("."))
-        copy.mkdir(parents=True)
-        (copy.parent / "__init__.py").touch()
-        for path in SOURCES.glob("*.py"):
-            shutil.copy(path, copy)
-        paths = [path.relative_to(scratch) for path in sorted(copy.glob("*.py")) if path.stem not in _INTERPRETED]
+        for path in sources().values():
+            Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / path, Path(scratch, path))
+            for package in path.parents[:-1]:
+                Path(scratch, package, "__init__.py").touch()
+        paths = [path for name, path in sources().items() if name not in _INTERPRETED]
         subprocess.run([sys.executable, "-c", _SETUP, *paths], cwd=scratch, check=True)
-        shutil.move(Path(scratch, "built", *PACKAGE.split(".")), target)
+        shutil.move(Path(scratch, "built"), target)
 
 
 class CompiledFinder:
@@ -66,6 +100,12 @@ class CompiledFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name.startswith(f"{PACKAGE}.") and is_compiled():
-            return importlib.machinery.PathFinder.find_spec(name, [str(folder())])
+        if name.startswith(("service.", "engines.")) and is_compiled():
+            package = folder().joinpath(*name.split(".")[:-1])
+            spec = importlib.machinery.PathFinder.find_spec(name, [str(package)])
+            return spec if spec and spec.origin else None  # a folder there is not the package
         return None
+
+
+if __name__ == "__main__":  # for the Makefile
+    print(*sources().values())

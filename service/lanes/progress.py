@@ -8,14 +8,18 @@ import os
 import struct
 from collections.abc import Iterable
 from itertools import starmap
+from typing import Final
 
 # At a time of `time.monotonic`, which all processes share. PREPARED and FINISHED also say how long the step took.
-PREPARED, QUEUED, STARTED, FINISHED = range(4)  # QUEUED is about to be handed to the driver, behind the job that runs
+PREPARED: Final = 0
+QUEUED: Final = 1  # about to be handed to the driver, behind the job that runs
+STARTED: Final = 2
+FINISHED: Final = 3
 
 Step = tuple[float, int, int, float]  # when, the kind, the job, and the seconds taken
 
-_STEP = struct.Struct("<dqqd")
-_PIPE_BYTES = 64 << 10
+_STEP: Final = struct.Struct("<dqqd")
+_PIPE_BYTES: Final = 64 << 10
 
 
 class ProgressWriter:

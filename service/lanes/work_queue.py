@@ -6,7 +6,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, Final
 
 from engines.core.engine import Slot
 from engines.core.payloads import Options
@@ -16,17 +16,10 @@ from service.lanes.models import LoadedModel
 
 # Jobs of a model that are decoded before their grant, beyond one for each decoder. The rest of a deep queue stays
 # encoded, and so stays small.
-_DECODE_AHEAD = 4
+_DECODE_AHEAD: Final = 4
 
 
-@dataclass(eq=False, slots=True)
 class WorkItem:
-    job: SubmitJob
-    model: LoadedModel
-    options: Options
-    urgency: tuple[int, float, int]
-    rank: tuple[float, ...]  # granted jobs first, in the order of their grants, and then the others by urgency
-    permitted: bool
     granted: bool = False
     in_hand: bool = False  # a host thread is preparing or loading it
     dropped: bool = False
@@ -34,6 +27,13 @@ class WorkItem:
     slot: Slot | None = None
     prepare_s: float = 0.0
     started: float = 0.0
+
+    def __init__(self, job: SubmitJob, model: LoadedModel) -> None:
+        self.job, self.model = job, model
+        self.options: Options = unpack_options(job.options)
+        self.permitted: bool = job.is_permitted
+        self.urgency: tuple[float, ...] = job.priority, job.deadline, job.id
+        self.rank: tuple[float, ...] = self.urgency  # granted jobs first, in the order of their grants
 
 
 _by_urgency, _by_rank = attrgetter("urgency"), attrgetter("rank")
@@ -71,9 +71,7 @@ class WorkQueue:
         self._decoders = decoders
 
     def add(self, job: SubmitJob, model: LoadedModel) -> None:
-        urgency = job.priority, job.deadline, job.id
-        item = WorkItem(job, model, unpack_options(job.options), urgency, urgency, job.is_permitted)
-        self.waiting[job.id] = item
+        item = self.waiting[job.id] = WorkItem(job, model)
         queue = self._queues.get(model) or self._queues.setdefault(model, _ModelQueue())
         bisect.insort(queue.waiting, item, key=_by_urgency)
         bisect.insort(queue.to_prepare, item, key=_by_rank)

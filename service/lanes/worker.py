@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from engines.core.errors import DeviceFault, InputError, ModelError
 from engines.images.decoding import is_out_of_memory
@@ -41,8 +41,8 @@ log = logging.getLogger("abreast")
 Returned = TypeVar("Returned")
 
 # For this share of a run, the device's thread is free for other work before it must block in the driver.
-_FREE_SHARE = 0.7
-_MOST_PRIORITIES_DECODING = 4  # with all of their decoders at once
+_FREE_SHARE: Final = 0.7
+_MOST_PRIORITIES_DECODING: Final = 4  # with all of their decoders at once
 
 
 class Worker:

@@ -5,19 +5,19 @@ import pickle
 import socket
 import struct
 import threading
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
-_LENGTH = struct.Struct("<Q")
-_RECEIVE_BYTES = 64 << 10
-_SHORT_BYTES = 16 << 10
-_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_LENGTH: Final = struct.Struct("<Q")
+_LENGTH_BYTES: Final = 8
+_RECEIVE_BYTES: Final = 64 << 10
+_SHORT_BYTES: Final = 16 << 10
+_AT_ONCE: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _send_keeping_gil = ctypes.PyDLL(None).send  # `socket.send` gives it up, and it takes longer to get back
 _send_keeping_gil.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
 
 
-_compact_kinds: dict[str, type[tuple[Any, ...]]] = {}
-_compact_names: dict[type, str] = {}
+_compact_kinds: Final[dict[str, type[tuple[Any, ...]]]] = {}
+_compact_names: Final[dict[type, str]] = {}
 
 
 def send_compactly(*kinds: type[tuple[Any, ...]]) -> None:
@@ -32,6 +32,11 @@ def encode(messages: tuple[Any, ...]) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def _end_of_batch(data: bytes | bytearray) -> int:
+    length: int = _LENGTH.unpack_from(data)[0]
+    return _LENGTH_BYTES + length
+
+
 def _decode(body: bytes | bytearray) -> list[Any]:
     return [tuple.__new__(_compact_kinds[name], each) if name else each for name, each in pickle.loads(body)]
 
@@ -42,16 +47,15 @@ class MessageDecoder:
     def __init__(self) -> None:
         self._pending = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Any]:
-        pending = self._pending
+    def feed(self, data: bytes) -> list[Any]:
+        pending, messages = self._pending, []
+        if not pending and len(data) > _LENGTH_BYTES and len(data) == _end_of_batch(data):  # nearly always
+            return _decode(data[_LENGTH_BYTES:])
         pending += data
-        while len(pending) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(pending)[0]
-            if len(pending) < end:
-                return
-            messages = _decode(pending[_LENGTH.size : end])
+        while len(pending) >= _LENGTH_BYTES and len(pending) >= (end := _end_of_batch(pending)):
+            messages += _decode(pending[_LENGTH_BYTES:end])
             del pending[:end]
-            yield from messages
+        return messages
 
 
 class Channel:
@@ -77,8 +81,8 @@ class Channel:
 
     def receive_batch(self) -> Any:
         """Raises EOFError once the other side has gone."""
-        received, start = self._received, _LENGTH.size
-        while len(received) < start or len(received) < (end := start + _LENGTH.unpack_from(received)[0]):
+        received = self._received
+        while len(received) < _LENGTH_BYTES or len(received) < (end := _end_of_batch(received)):
             try:
                 data = self._connection.recv(_RECEIVE_BYTES)
             except ConnectionError as error:
@@ -86,7 +90,7 @@ class Channel:
             if not data:
                 raise EOFError
             received += data
-        body = received[start:end]
+        body = received[_LENGTH_BYTES:end]
         del received[:end]
         return _decode(body)
 

@@ -9,26 +9,24 @@ import mmap
 import os
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import Final
 
 from engines.core.errors import AbreastError
 
 Region = tuple[int, int]  # an offset into the file, and a size
 
-_MFD_CLOEXEC = 1
-_FIRST_FILE_BYTES = 64 << 20
-_LEAST_BUFFER_BYTES = 64 << 10  # whole pages, also where Arm's have this size
-_MOST_IDLE_BYTES = 64 << 20
+_MFD_CLOEXEC: Final = 1
+_FIRST_FILE_BYTES: Final = 64 << 20
+_LEAST_BUFFER_BYTES: Final = 64 << 10  # whole pages, also where Arm's have this size
+_MOST_IDLE_BYTES: Final = 64 << 20
 
 
-@dataclass(eq=False, slots=True)
 class SharedBuffer:
     """It holds an earlier user's bytes until they are overwritten, so share only what was written."""
 
-    offset: int
-    view: memoryview
-    capacity: int
-    resident: int  # how much of it may have pages
+    def __init__(self, offset: int, view: memoryview, capacity: int, resident: int) -> None:
+        self.offset, self.view, self.capacity = offset, view, capacity
+        self.resident = resident  # how much of it may have pages
 
     def region_of(self, part: memoryview) -> Region | None:
         """None unless `part` lies within this buffer."""

@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Mapping
+from typing import Final
 
 from engines.core.errors import InputError
 from service.admission.interface import JobSpec, Refusal
@@ -16,7 +17,7 @@ from service.runtime.errors import RequestError, client_left, out_of_memory
 from service.runtime.outbox import Outbox
 from service.runtime.records import RequestRecord
 
-_TIMER_RESOLUTION_S = 0.001  # uvloop's; a shorter delay would spin
+_TIMER_RESOLUTION_S: Final = 0.001  # uvloop's; a shorter delay would spin
 
 
 class Dispatcher:

@@ -6,20 +6,23 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from typing import Final
 
 from service.runtime.errors import RequestError
 
-_ARRIVALS_A_PASS = 8  # of the event loop. Between two passes the lanes are heard and answers are written
-_REFILL_AT = 4  # places left. To refill them in every pass would cost each request a callback
-_WAIT_SHARE = 0.25  # of a deadline. The rest is for the upload, the queue and the work
+_ARRIVALS_A_PASS: Final = 8  # of the event loop. Between two passes the lanes are heard and answers are written
+_REFILL_AT: Final = 4  # places left. To refill them in every pass would cost each request a callback
+_WAIT_SHARE: Final = 0.25  # of a deadline. The rest is for the upload, the queue and the work
 # Of the front's time, the refusals of one priority get what other requests leave of the first share, or the second.
-_BUSY_SHARE, _LEAST_REFUSAL_SHARE = 0.25, 0.05
-_REFUSAL_BURST = 32  # so many in a row are never held
-_MOST_REQUEST_S = 0.002  # on a quiet server, most of the CPU time is not that of requests
-_LATELY_S = 0.25
-_LONGEST_HOLD_S = 2.0  # well within the timeouts of proxies
+_BUSY_SHARE: Final = 0.25
+_LEAST_REFUSAL_SHARE: Final = 0.05
+_REFUSAL_BURST: Final = 32  # so many in a row are never held
+_MOST_REQUEST_S: Final = 0.002  # on a quiet server, most of the CPU time is not that of requests
+_LATELY_S: Final = 0.25
+_LONGEST_HOLD_S: Final = 2.0  # well within the timeouts of proxies
 # A pace that followed each burst would release its refusals as a burst again.
-_SAMPLE_REQUESTS, _SAMPLE_S = 64, 2.0
+_SAMPLE_REQUESTS: Final = 64
+_SAMPLE_S: Final = 2.0
 
 
 class Intake:

@@ -1,10 +1,11 @@
 """Requests that have ended, on their way to whatever counts them."""
 
 from collections.abc import Callable
+from typing import Final
 
 from service.runtime.records import RequestRecord
 
-_BATCH_S = 0.05
+_BATCH_S: Final = 0.05
 
 
 class Ledger:

@@ -1,8 +1,7 @@
 """What is known of a request on its way through admission and a lane."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from typing import Final, Literal
 
 from engines.core.payloads import Result
 from service.lanes.handles import Handle
@@ -11,7 +10,7 @@ from service.runtime.errors import RequestError
 
 Outcome = Literal["on_time", "late", "refused", "dropped", "abandoned", "invalid", "failed"]
 
-REFUSAL_CODES = ("deadline", "bandwidth", "queue", "memory")
+REFUSAL_CODES: Final = ("deadline", "bandwidth", "queue", "memory")
 _OUTCOME_BY_CODE: dict[str, Outcome] = {
     **dict.fromkeys(REFUSAL_CODES, "refused"),
     "client_left": "abandoned",
@@ -20,15 +19,9 @@ _OUTCOME_BY_CODE: dict[str, Outcome] = {
 }
 
 
-@dataclass(eq=False, slots=True)
 class RequestRecord:
     """Times are seconds of `time.monotonic`. The ledger gets it when the request has ended."""
 
-    model: str
-    arrived: float
-    deadline: float
-    priority: int
-    model_key: str = ""  # what the scheduler and the lanes call the model
     handle: Handle = ()
     memory: MemoryClaim | None = None
     options: bytes = b""
@@ -53,6 +46,10 @@ class RequestRecord:
 
     is_settled: bool = False  # it has its result or its error, though a lane may still hold the job
     on_settled: Callable[[], None] | None = None
+
+    def __init__(self, model: str, arrived: float, deadline: float, priority: int, model_key: str = "") -> None:
+        self.model, self.arrived, self.deadline, self.priority = model, arrived, deadline, priority
+        self.model_key = model_key  # what the scheduler and the lanes call the model
 
     @property
     def outcome(self) -> Outcome:

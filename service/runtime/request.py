@@ -62,7 +62,8 @@ class InferenceRequest:
                 runtime.dispatcher.abandon(record)
             record.error = record.error or error
         elif model is not None and error is not None:
-            record = RequestRecord(model.name, self._arrived, time.monotonic(), self.memory.priority, error=error)
+            record = RequestRecord(model.name, self._arrived, time.monotonic(), self.memory.priority)
+            record.error = error
         self.memory.on_give_way = None
         self.memory.release()
         if record is not None:

@@ -1,6 +1,6 @@
 import asyncio
+import sys
 import time
-import weakref
 from types import SimpleNamespace
 
 import httpx
@@ -32,14 +32,14 @@ class Past:
 
     def answer(self, latency_s=0.01):
         now = time.monotonic()
-        record = RequestRecord(
-            "yolo", now, now + 0.0955, 1, device="dla:0", started=now, run_s=0.004, ended=now + latency_s
-        )
+        record = RequestRecord("yolo", now, now + 0.0955, 1)
+        record.device, record.started, record.run_s, record.ended = "dla:0", now, 0.004, now + latency_s
         self._end(record)
 
     def refuse(self):
-        error = RequestError("bandwidth", "No room.")
-        self._end(RequestRecord("resnet", 0, 1, 1, error=error))
+        record = RequestRecord("resnet", 0, 1, 1)
+        record.error = RequestError("bandwidth", "No room.")
+        self._end(record)
 
     def _end(self, record):
         self.request_counts.count(record)
@@ -98,19 +98,18 @@ def test_history_is_bounded_and_refusals_push_nothing_out(past):
 
 
 def test_no_listener_keeps_a_record():
-    class Watched(RequestRecord):
-        pass
-
     async def end_one():
         runtime = Runtime(Config.model_validate({"models": {"yolo": {"path": SHAPES_MODEL}}}))
         create_app(runtime, None)
-        record = Watched("yolo", 0, 1, 1, device="gpu", started=0.1, run_s=0.1, prepare_s=0.1, finish_s=0.1, ended=0.5)
+        record = RequestRecord("yolo", 0, 1, 1)
+        record.device, record.ended = "gpu", 0.5
+        record.started = record.run_s = record.prepare_s = record.finish_s = 0.1
+        references = sys.getrefcount(record)
         runtime.ledger.add(record)
         runtime.ledger.flush()
-        return runtime, weakref.ref(record)
+        assert sys.getrefcount(record) == references
 
-    _, reference = asyncio.run(end_one())
-    assert reference() is None
+    asyncio.run(end_one())
 
 
 def test_the_page_and_the_metrics_answer_before_the_models_are_loaded():

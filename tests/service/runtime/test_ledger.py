@@ -8,7 +8,9 @@ def test_answers_close_together_wait_for_a_later_one_an_error_or_a_reader():
     ledger.listeners.append(lambda record: heard.append(record.ended))
 
     def heard_after(ended, error=None):
-        ledger.add(RequestRecord("a", 0, 9, 1, ended=ended, error=error))
+        record = RequestRecord("a", 0, 9, 1)
+        record.ended, record.error = ended, error
+        ledger.add(record)
         return len(heard)
 
     assert [heard_after(each) for each in (1, 1.001, 1.002, 2, 2.001)] == [1, 1, 1, 4, 4]
