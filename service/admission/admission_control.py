@@ -21,6 +21,7 @@ from service.admission.streams import GUARANTEED
 from service.admission.timetable import Timetable
 
 _HASTE: Final = 0.1  # the price that a request pays to finish one run sooner, on another replica
+_SELDOM_REFUSED: Final = 0.03
 _SAMPLE_INTERVAL_S: Final = 0.02  # a busy lane with ample time learns from one image of each kind in so long
 
 
@@ -107,13 +108,18 @@ class AdmissionControl(Admitter):
         job.lane.forecast_preparation(job, now)
         timetable = Timetable(self._state, job, now)
         first = None
-        for place, displacer in places(job, timetable, now):
+        for place, displacer in places(job, timetable, now, displaces_any=self._displaces_any(job)):
             verdict = self._fit_at(job, rivals, timetable, place, displacer, now)
             if not isinstance(verdict.answer, Refusal):
                 return verdict
             first = first or verdict
         assert first is not None
         return first
+
+    def _displaces_any(self, job: Job) -> bool:
+        """The highest priority does, while it is seldom refused. In overload it would break promises for nothing."""
+        outranked = any(GUARANTEED < stream.priority < job.priority for stream in self._state.streams.values())
+        return not outranked and job.stream.refused_share < _SELDOM_REFUSED
 
     def _fit_at(
         self, job: Job, rivals: Rivals, timetable: Timetable, place: int, displacer: float, now: float

@@ -77,7 +77,8 @@ class ReplicaCost:
         self.handover_s = self.handover.mean
         self.device_s = run
         self.least_s = max(run - 2 * deviation, run / 2)  # with less time left, starting is pointless
-        self.variance = deviation**2 + self.handover.deviation**2
+        self.run_variance = deviation**2
+        self.variance = self.run_variance + self.handover.deviation**2
         self.doubt_s = run * self.corrections.solo_doubt  # an error that all its runs share
 
     def preparation(self, image: ImageKind) -> tuple[Tracker, float]:

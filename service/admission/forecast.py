@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from service.admission.queues import Job
+from service.admission.queues import KEPT_DEVIATIONS, Job
 
 
 def play_alone(now: float, queue: list[Job]) -> None:
@@ -58,7 +58,7 @@ def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | Non
             if job.end > 1e-9:
                 unfinished.append(entry)
                 continue
-            job.end = now
+            job.end = now + _stretched_jitter_s(job, job.cost.slowdown[ran])
             mask ^= job.cost.bit
             if queue:
                 idle.append(queue)
@@ -66,6 +66,15 @@ def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | Non
         now += 1e-9  # so that rounding cannot leave the awaited event just ahead
     if idle:
         play_alone(now, idle[0][::-1])
+
+
+def _stretched_jitter_s(job: Job, slowdown: float) -> float:
+    """Its `due` allows for a run that is longer than expected, but not for that excess being slowed too."""
+    if slowdown == 1 or job.due == math.inf:
+        return 0.0
+    margin_s = max(0.0, job.deadline - job.cost.finish.mean - job.due)
+    added = KEPT_DEVIATIONS * KEPT_DEVIATIONS * job.cost.run_variance * (slowdown * slowdown - 1)
+    return math.sqrt(margin_s * margin_s + added) - margin_s
 
 
 def _turn(queue: list[Job]) -> tuple[bool, tuple[int, float, int]]:

@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Final
 
-from service.admission.queues import Job
+from service.admission.queues import KEPT_DEVIATIONS, Job
 from service.admission.timetable import Timetable
 
-# Other jobs must leave a job the first margin. It may itself be admitted with only the second.
-_KEPT_DEVIATIONS: Final = 3.0
-_LEAST_DEVIATIONS: Final = 1.7
+_LEAST_DEVIATIONS: Final = 1.7  # the margin with which a job may itself be admitted
 
 
-def places(job: Job, timetable: Timetable, now: float) -> Iterator[tuple[int, float]]:
+def places(job: Job, timetable: Timetable, now: float, *, displaces_any: bool) -> Iterator[tuple[int, float]]:
     """By priority; else by deadline; else by priority again, with the priority that others must then give way to."""
     queue, waiting = timetable.own, job.lane.waiting
     by_priority = by_deadline = len(queue)
@@ -24,6 +22,9 @@ def places(job: Job, timetable: Timetable, now: float) -> Iterator[tuple[int, fl
     if by_deadline != by_priority:
         yield by_deadline, math.inf
     if any(other.gives_way and other.priority > job.priority for other in timetable.jobs()):
+        yield by_priority, job.priority
+    if displaces_any and any(not other.gives_way and other.priority > job.priority for other in timetable.jobs()):
+        timetable.all_give_way = True
         yield by_priority, job.priority
 
 
@@ -50,12 +51,12 @@ def forecast_alone(job: Job, ahead: list[Job], now: float) -> float:
         variance += its_cost.variance
         doubt_s += its_cost.doubt_s
     ready_variance = job.ready_variance
-    if start < job.ready + _KEPT_DEVIATIONS * math.sqrt(ready_variance):
+    if start < job.ready + KEPT_DEVIATIONS * math.sqrt(ready_variance):
         variance += ready_variance
     job.start = max(start, job.ready)
     job.end = job.start + cost.typical_s
     deviation, last_end = math.sqrt(variance + doubt_s * doubt_s), job.deadline - cost.finish.mean
-    job.due = last_end - _KEPT_DEVIATIONS * deviation
+    job.due = last_end - KEPT_DEVIATIONS * deviation
     latest_end = last_end - _LEAST_DEVIATIONS * deviation
     # With no queue a margin protects nobody, and refusing for its sake could go on for ever.
     is_unqueued = job.decodings == 1 and start <= max(now, job.ready)

@@ -7,6 +7,8 @@ from service.admission.costs import ImageKind, ReplicaCost
 from service.admission.streams import RequestStream
 from service.admission.tracker import Tracker
 
+KEPT_DEVIATIONS: Final = 3.0  # of a job's forecast end: the margin that other jobs must leave it
+
 _STUCK_RUNS: Final = 4.0  # a run is stuck after this many times its length,
 _STUCK_S: Final = 0.02  # and this much more
 _DECODED_AT_ONCE: Final = 3  # deeper in a queue, a lane may leave an image encoded for a while

@@ -11,7 +11,6 @@ from service.admission.state import SchedulerState
 _MOST_HOLDS: Final = 6  # that one change may add
 _DEEP: Final = 24  # jobs: from here on it pays to look for room before playing the lanes together
 _INSTANT_S: Final = 1e-6
-_JITTER_STRETCH: Final = 1.3  # a job's margin grows by this much for each share of its speed that it loses
 
 
 class _Pause(NamedTuple):
@@ -30,6 +29,7 @@ class Timetable:
         self.queues = {job.lane: self.own, **{lane: lane.jobs() for lane in state.lanes_beside(job)}}
         self._former_holds: dict[Job, float] = {}
         self._remembered = False
+        self.all_give_way = False  # to a displacer, even jobs that were admitted to keep their place
 
     def jobs(self) -> Iterator[Job]:
         return (job for queue in self.queues.values() for job in queue)
@@ -83,7 +83,7 @@ class Timetable:
             for job in queue
             if job.end > job.due
             and job.end > max(job.due, job.former_end) + _INSTANT_S
-            and not (job.gives_way and job.priority > displacer)
+            and not self._gives_way(job, displacer)
         ]
         return max(late, key=lambda job: job.end - max(job.due, job.former_end), default=None)
 
@@ -108,6 +108,9 @@ class Timetable:
             job.not_before = until
         self._former_holds = {}
         return holds
+
+    def _gives_way(self, job: Job, displacer: float) -> bool:
+        return job.priority > displacer and (job.gives_way or self.all_give_way)
 
     def _has_room(self) -> bool:
         """Whether all are on time even at the worst slowdown. If so, their forecasts leave the slowdown out."""
@@ -138,7 +141,7 @@ class Timetable:
         for job in reversed(self.queues[lane]):
             if job.granted or gained_s >= lacks_s:
                 return
-            if not (job.gives_way and job.priority > displacer):
+            if not self._gives_way(job, displacer):
                 slack_s = min(slack_s, max(job.due, job.former_end) - job.end)
             if job.start >= late.end:
                 continue
@@ -150,9 +153,7 @@ class Timetable:
             if harm == 1:  # once the late job has started, they take turns by themselves
                 until = max(late.ready + late.cost.typical_s, late.end - gained_s) - late.cost.typical_s / 2
             else:
-                # It would end just in time, and slowed, which stretches its jitter too.
-                aim_s = lacks_s + _JITTER_STRETCH * harm * max(0.0, late.deadline - late.cost.finish.mean - late.due)
-                until = late.end - min(gained_s, aim_s) - max(0.0, gained_s - aim_s) / harm
+                until = late.end - min(gained_s, lacks_s) - max(0.0, gained_s - lacks_s) / harm
             if until > job.start + _INSTANT_S:
                 yield _Pause(job, until, min(gained_s / lacks_s, 1.0), slack_s - (until - job.start))
 

@@ -153,3 +153,16 @@ def test_a_frame_with_time_to_spare_waits_for_a_full_queue_that_it_would_make_la
 def test_equals_in_overload_do_not_leave_the_devices_idle_for_each_other():
     ours, theirs = (score(replace(workload(20_235), seconds=0.5), policy) for policy in ("contention", "turns"))
     assert ours.top > 0.9 * theirs.top
+
+
+def test_the_highest_priority_is_not_refused_for_the_sake_of_lower_jobs_that_have_no_time_to_give():
+    """A light camera on the GPU slows the DLA's cores, whose queues are full of tight jobs."""
+    assert score(workload(30255), "contention").top == 1
+
+
+def test_the_margin_allows_for_jitter_that_is_slowed_too():
+    frames = model("frames", "gpu", 4, deadline=6, priority=1, slowdown=1.9)
+    rates = {"frames": Arrivals("periodic", 60), "flood": Arrivals("periodic", 400)}
+    frames, flood = outcomes([frames, model("flood", "dla:0", 2)], rates, seconds=10, noise=0.04)
+    assert frames.on_time_share > 0.99
+    assert flood.on_time_share == 1
