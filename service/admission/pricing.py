@@ -12,7 +12,6 @@ from service.admission.setbacks import Setback, Setbacks
 _CROWDING_WEIGHT: Final = 0.45
 _NEGLIGIBLE: Final = 0.01
 _KEEPING_ITS_PLACE: Final = 0.03  # against higher priority: it refuses a job that would only lengthen a full queue
-_MISSED_GAP_RISK: Final = 0.3  # the chance that a job outside the gaps costs a foreseen request its place
 _LEAST_SHARE: Final = 0.03  # of a device's time: a stream pays its equals nothing for so much
 
 
@@ -83,10 +82,8 @@ def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, gaps: Gaps, now: floa
         if rival.outranks and (rival.harm or rival.suffered):
             price.misses_a_gap = True
             crowding += 0.0 if job.gives_way else _KEEPING_ITS_PLACE
-        if rhythm:
-            run = run if job.gives_way else max(run, _MISSED_GAP_RISK * rival.weight)
-            if gaps.first(rival, rhythm) < math.inf:  # so it only came at a bad moment
-                run, crowding = 0.0, crowding + run / _CROWDING_WEIGHT
+        if rhythm and gaps.first(rival, rhythm) < math.inf:  # so it only came at a bad moment
+            run, crowding = 0.0, crowding + run / _CROWDING_WEIGHT
         price.charge(rival, run, crowding)
     return price
 

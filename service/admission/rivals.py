@@ -28,9 +28,7 @@ class Rival:
         self.harm = sum([harm for harm, _ in self.harms]) / len(self.harms)
         self.suffered = max([suffered for _, suffered in self.harms if suffered < 1], default=0.0)
         self.span_s = self.run_s / (1 - self.suffered * demand.busy_share)
-        # A job with less slack than its decoding takes is past holding before the stream's next request is known.
-        blind_s = min(demand.lead_s, max(0.0, job.prepare_s - (job.deadline - job.typical_end)))
-        self.idle_price = 0.0 if self.is_own else weight * demand.lost_to_run(self.harm, self.span_s + blind_s, 0.0)
+        self.idle_price = 0.0 if self.is_own else weight * demand.lost_to_run(self.harm, self.span_s, 0.0)
 
     def foreseen(self, now: float) -> Rhythm | None:
         """If the job has to look for gaps between the stream's requests."""
@@ -64,9 +62,7 @@ class Rivals:
             Rival(contention, job, demand, _weight(demand, self.own, demands))
             for demand in demands.values()
             if demand.priority <= job.priority and job.priority != GUARANTEED
-            # Another lane's stream that it does not touch may still be held for a job that it delays.
             if any(contention.interact(job.cost, cost) for cost in demand.costs if _is_other(job, demand, cost))
-            or (contention.couples_lanes and _touches_through_others(contention, job, demand))
         ]
         speeds: dict[LaneQueue, float] = {}
         for rival in self.all:
@@ -98,14 +94,6 @@ class Rivals:
 
 def _is_other(job: Job, demand: Demand, cost: ReplicaCost) -> bool:
     return demand.stream is not job.stream or cost is not job.cost
-
-
-def _touches_through_others(contention: ContentionModel, job: Job, demand: Demand) -> bool:
-    return any(
-        contention.harm(other, job.cost) > 0 and 0 < contention.harm(other, cost) < 1
-        for other in contention.costs
-        for cost in demand.costs
-    )
 
 
 def _weight(victim: Demand, own: Demand | None, demands: dict[RequestStream, Demand]) -> float:
