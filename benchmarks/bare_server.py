@@ -1,6 +1,10 @@
-"""The floor for any Python front: a uvicorn application that only reads the body. It prints its port."""
+"""The floor for any Python front: a uvicorn application that only reads the body. It prints its port.
+
+It has glibc keep large buffers, as the front does, unless it is given `--untuned`.
+"""
 
 import socket
+import sys
 
 import uvicorn
 
@@ -19,7 +23,8 @@ async def app(scope, receive, send) -> None:
 
 
 if __name__ == "__main__":
-    keep_large_buffers()  # as the front does
+    if "--untuned" not in sys.argv:
+        keep_large_buffers()
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
     config = uvicorn.Config(app, loop="uvloop", http="httptools", lifespan="off", log_level="error", access_log=False)

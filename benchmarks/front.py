@@ -4,8 +4,8 @@
 
 The CPU time is set against that of a bare uvicorn application that only reads the same body, in two ways. Flat out,
 the bare one has the clients to itself, never sleeps and keeps its caches warm. Side by side, each request goes to both
-servers, so that both are woken as often and share their cores with the same decoding. The devices are stand-in DLA
-cores that replay recorded outputs.
+servers, so that both are woken as often and share their cores with the same decoding. The bare one has its allocator
+tuned, and an untuned one is shown for comparison. The devices are stand-in DLA cores that replay recorded outputs.
 """
 
 import statistics
@@ -27,8 +27,8 @@ STORM_CLIENTS, STORM_SECONDS, STORM_RUN_MS, STORM_DEADLINE_MS = 400, 8, 8, 100
 
 
 @contextmanager
-def bare_server() -> Iterator[tuple[str, int]]:
-    command = [sys.executable, "-m", "benchmarks.bare_server"]
+def bare_server(*options: str) -> Iterator[tuple[str, int]]:
+    command = [sys.executable, "-m", "benchmarks.bare_server", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as process:
         try:
             yield f"http://127.0.0.1:{int(process.stdout.readline())}", process.pid
@@ -52,7 +52,11 @@ def cost(data: Path, jpeg: bytes) -> None:
         f"A JPEG of {len(jpeg) // 1000} kB": (messages_for([jpeg]), 2.0),
         "A 1080p NV12 frame": (messages_for([frame], query=f"?{query}"), 0.6),
     }
-    with replaying(yolo_table(data, "yolo", "dla"), [jpeg]) as server, bare_server() as bare:
+    with (
+        replaying(yolo_table(data, "yolo", "dla"), [jpeg]) as server,
+        bare_server() as bare,
+        bare_server("--untuned") as untuned,
+    ):
         for name, (messages, most) in cases.items():
             closed_loop(server.url, messages, CLIENTS, 3)  # the stand-in records what it has not seen
             for clients in (CLIENTS, 1):
@@ -65,6 +69,9 @@ def cost(data: Path, jpeg: bytes) -> None:
                 for way, floor in zip(("side by side", "flat out"), floors, strict=True):
                     target = f". Target {most}x {verdict(ours / floor <= most)}" if clients == CLIENTS else ""
                     print(f"  bare uvicorn {way} {floor:.3f} ms: {ours / floor:.2f}x{target}")
+                rounds = [cpu_ms(messages, clients, front, untuned) for _ in range(ROUNDS)]
+                ours, floor = map(statistics.median, zip(*rounds, strict=True))
+                print(f"  untuned, side by side {floor:.3f} ms against {ours:.3f}: {ours / floor:.2f}x")
 
 
 def storm(data: Path, jpeg: bytes) -> None:

@@ -1,6 +1,6 @@
 """The default policy against the simpler ones, over random workloads. Everything here is simulated.
 
-python -m benchmarks.generated_admission [--first-seed 30000] [--workloads 1000]
+python -m benchmarks.generated_admission [--first-seed 40000] [--workloads 1000]
 """
 
 import argparse
@@ -31,7 +31,7 @@ def print_summary(title: str, results: list[dict[str, Score]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=30_000, help="lower seeds have been looked at while tuning")
+    parser.add_argument("--first-seed", type=int, default=40_000, help="lower seeds have been looked at while tuning")
     parser.add_argument("--workloads", type=int, default=1000)
     arguments = parser.parse_args()
     results, beaten = {}, Counter[str]()
