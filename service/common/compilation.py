@@ -68,7 +68,7 @@ def folder() -> Path:
 
 
 def is_compiled() -> bool:
-    return folder().is_dir()
+    return (folder() / f"{_LIBRARY.replace('.', '/')}__mypyc{_SUFFIX}").exists()
 
 
 def absence() -> str | None:
