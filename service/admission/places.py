@@ -11,7 +11,10 @@ _LEAST_DEVIATIONS: Final = 1.7  # the margin with which a job may itself be admi
 
 
 def places(job: Job, timetable: Timetable, now: float, *, displaces_any: bool) -> Iterator[tuple[int, float]]:
-    """By priority; else by deadline; else by priority again, with the priority that others must then give way to."""
+    """By priority; else by deadline; else by priority again, with the priority that others must then give way to.
+
+    The last resort, where it `displaces_any`, sets the timetable's `all_give_way`.
+    """
     queue, waiting = timetable.own, job.lane.waiting
     by_priority = by_deadline = len(queue)
     if waiting and (job.rank < queue[-1].rank or job.deadline < queue[-1].deadline or job.ready < queue[-1].ready):

@@ -20,7 +20,7 @@ class Job:
     due: float = math.inf  # when it should leave the device
     hold_checked: int = -1  # the number of jobs that had left when its hold was last found necessary
     gives_way: bool = False  # it has time in reserve for higher priority, which may also displace it
-    is_easy: bool = False  # time was ample, so it was put at the end of the queue with no forecast
+    is_easy: bool = False  # time was ample, so it was put at the end of the queue with no timetable
     is_sample: bool = True  # its times correct the estimates
     decodings: int = 1  # those that it waits for, one after another, with its own
     taken: bool = False  # by a decoder

@@ -41,12 +41,13 @@ _PATTERNS = (
 )
 # Read for their types alone: plain data for other packages to copy and pickle, and the users of NumPy.
 _INTERPRETED = {"service.admission.interface", "service.admission.curve", "service.admission.priors"}
-_LIBRARY = "service.compiled"  # which each compiled module imports
+_GROUP = "service.compiled"
+_LIBRARY = f"{_GROUP}__mypyc"  # which each compiled module imports
 _SUFFIX = importlib.machinery.EXTENSION_SUFFIXES[0]
 _SETUP = f"""
 import sys, mypyc.build, setuptools
 options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", *sys.argv[1:]]
-modules = mypyc.build.mypycify(options, opt_level="2", debug_level="0", group_name="{_LIBRARY}")
+modules = mypyc.build.mypycify(options, opt_level="2", debug_level="0", group_name="{_GROUP}")
 for module in modules:
     module.extra_compile_args = [*module.extra_compile_args, "-ffp-contract=off", "-w"]
 setuptools.setup(ext_modules=modules, packages=[], script_args=["-q", "build_ext", "--build-lib", "built"])
@@ -68,7 +69,7 @@ def folder() -> Path:
 
 
 def is_compiled() -> bool:
-    return (folder() / f"{_LIBRARY.replace('.', '/')}__mypyc{_SUFFIX}").exists()
+    return (folder() / f"{_LIBRARY.replace('.', '/')}{_SUFFIX}").exists()
 
 
 def absence() -> str | None:
@@ -100,10 +101,9 @@ class CompiledFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name.startswith(("service.", "engines.")) and is_compiled():
+        if (name in sources() or name == _LIBRARY) and is_compiled():
             package = folder().joinpath(*name.split(".")[:-1])
-            spec = importlib.machinery.PathFinder.find_spec(name, [str(package)])
-            return spec if spec and spec.origin else None  # a folder there is not the package
+            return importlib.machinery.PathFinder.find_spec(name, [str(package)])
         return None
 
 

@@ -136,9 +136,12 @@ class Worker:
                     self._idle_hosts.wake_all()
                 elif not isinstance(message, Grant | Drop):
                     self._pass_on(message)
-            if self._idle_device.can_wake and self._work.next_for_device():
-                self._idle_device.wake()
+            self._wake_the_device()
             self._wake_a_host()
+
+    def _wake_the_device(self) -> None:
+        if self._idle_device.can_wake and self._work.next_for_device():
+            self._idle_device.wake()
 
     def _wake_a_host(self) -> None:
         if self._idle_hosts.can_wake and (self._work.ran or self._work.next_for_host()):
@@ -208,8 +211,7 @@ class Worker:
                     self._channel.send(Released(item.job.id))
             elif not item.granted:
                 self._ask_if_starved()
-            if self._idle_device.can_wake and self._work.next_for_device():
-                self._idle_device.wake()
+            self._wake_the_device()
 
     def _finish(self, item: WorkItem) -> None:
         assert item.slot is not None

@@ -8,7 +8,7 @@ import threading
 from typing import Any, Final
 
 _LENGTH: Final = struct.Struct("<Q")
-_LENGTH_BYTES: Final = 8
+_LENGTH_BYTES: Final = _LENGTH.size
 _RECEIVE_BYTES: Final = 64 << 10
 _SHORT_BYTES: Final = 16 << 10
 _AT_ONCE: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

@@ -147,9 +147,8 @@ class Dispatcher:
         verdict = self._scheduler.offer(
             JobSpec(job, model, record.arrived, deadline, priority, record.megapixels, record.image_format)
         )
-        if isinstance(verdict, Refusal) or not verdict.is_easy:
-            self._outbox.revoke()
         if isinstance(verdict, Refusal):
+            self._outbox.revoke()
             return verdict
         record.device = verdict.device
         self._in_lanes[job] = record

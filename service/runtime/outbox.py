@@ -20,9 +20,11 @@ class Outbox:
         self._due.add(device)
 
     def submit(self, device: str, job: SubmitJob) -> None:
-        """Call `revoke` before one that is not permitted."""
+        """One that is not permitted ends the permits of all lanes."""
         if job.is_permitted:
             self._first_permitted.setdefault(device, job.id)
+        else:
+            self.revoke()
         self.add(device, job)
 
     def grant(self, device: str, job: int) -> None:

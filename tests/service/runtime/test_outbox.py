@@ -43,3 +43,12 @@ def test_revoking_reaches_each_lane_with_permits_once_behind_the_grants_that_wai
     outbox.send()
     assert lanes["dla:0"][1:] == [[Grant(1), Revoke()], [Grant(2)]]
     assert lanes["gpu:0"] == []
+
+
+def test_a_job_that_is_not_permitted_revokes_the_permits_of_other_lanes(lanes):
+    outbox = Outbox(lanes)
+    easy, strict = job(1, permitted=True), job(2, permitted=False)
+    outbox.submit("dla:0", easy)
+    outbox.submit("gpu:0", strict)
+    outbox.send()
+    assert lanes == {"dla:0": [[easy, Revoke()]], "gpu:0": [[strict]]}
