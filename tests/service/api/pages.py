@@ -23,7 +23,10 @@ def answering(page, handler, path="dashboard/news"):
 
 @contextmanager
 def proxy(upstream):
-    """Serves `upstream`, which may be changed, under /robot/ and nowhere else. It keeps a list of `challenges`."""
+    """Serves `upstream`, which may be changed, under /robot/ and nowhere else.
+
+    It lists the `challenges` to the page's polls. The browser's own requests, such as for the icon, come at any time.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def forward(self):
@@ -33,7 +36,8 @@ def proxy(upstream):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             address = host.upstream + self.path.removeprefix("/robot")
             reply = client.request(self.command, address, content=body, headers=dict(self.headers))
-            host.challenges += reply.headers.get_list("www-authenticate")
+            if "/dashboard/news" in self.path:
+                host.challenges.extend(reply.headers.get_list("www-authenticate"))
             self.send_response_only(reply.status_code)
             for name, value in reply.headers.items():
                 self.send_header(name, value)

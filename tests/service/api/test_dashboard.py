@@ -325,7 +325,7 @@ def test_after_a_restart_with_a_new_key_the_page_asks_once_for_it(browser, serve
     ):
         page = tab.page
         wait_for_words(page, "#status", "live")
-        front.upstream, front.challenges = restarted.url, []
+        front.upstream = restarted.url
         wait_for_words(page, "#trouble", "The key was refused")
         page.keyboard.type(new_key[:5])
         polls = len(front.challenges)
@@ -333,7 +333,7 @@ def test_after_a_restart_with_a_new_key_the_page_asks_once_for_it(browser, serve
         page.keyboard.type(f"{new_key[5:]}\n")
         wait_for_words(page, "#status", "live")
         assert not page.is_visible("#key-form")
-        assert not any("Basic" in each for each in front.challenges), "the browser would prompt too"
+        assert set(front.challenges) == {'Bearer realm="Abreast"'}, "with Basic, the browser would prompt too"
 
 
 def test_a_browser_gets_errors_as_pages(browser, front, page, server):
