@@ -65,3 +65,9 @@ def keep_large_buffers() -> bool:
         M_ARENA_MAX: 1,  # or every thread would keep as much
     }
     return mallopt is not None and all(mallopt(option, value) for option, value in settings.items())
+
+
+def release_freed_memory() -> None:
+    """Gives the system what `keep_large_buffers` has kept, after freeing something that will not be needed again."""
+    if (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        malloc_trim(0)

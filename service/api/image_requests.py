@@ -1,6 +1,7 @@
 """A request to a native route, from its query and body to the JSON of its answer."""
 
 import time
+import weakref
 from functools import lru_cache
 from typing import Final, NamedTuple
 
@@ -23,7 +24,7 @@ _WRAPPINGS: Final = b"multipart/form-data", b"application/json"
 
 async def answer_image(runtime: Runtime, name: str, exchange: Exchange) -> bytes:
     with InferenceRequest(runtime) as inference:
-        model = inference.choose_model(name)
+        model = weakref.ref(inference.choose_model(name))
         deadline_ms, priority, frame, options = _settings(exchange.head.scope["query_string"], model, runtime)
         inference.prefer(deadline_ms, priority)
         body = await read_body(exchange, inference)
@@ -42,7 +43,10 @@ class _Settings(NamedTuple):
 
 
 @lru_cache(maxsize=64)  # a client sends the same query with every frame
-def _settings(query_string: bytes, model: ServedModel, runtime: Runtime) -> _Settings:
+def _settings(query_string: bytes, chosen: "weakref.ref[ServedModel]", runtime: Runtime) -> _Settings:
+    """By a weak reference, or the cache would keep the models that reloads have replaced."""
+    model = chosen()
+    assert model is not None
     if model.plan.image is None:
         remedy = model.plan.question or f"Use /v2/models/{model.name}/infer."
         raise RequestError("bad_tensor", f"{model.name} takes tensors, not an image. {remedy}")

@@ -129,13 +129,17 @@ async def _run_models(runtime: Runtime, url: str) -> None:
     log.info("Listening on %s; loading the models", url)
     await runtime.start()
     gc.freeze()  # a full collection of all that start-up made would stall requests for tens of milliseconds
+    _log_readiness(runtime, url)
+    await runtime.watch()
+
+
+def _log_readiness(runtime: Runtime, url: str) -> None:
     for model in runtime.models.values():
         log.info("%s (%s) is on %s", model.name, model.plan.task, ", ".join(model.devices))
     log.info("Ready on %s", url)
     if first := next((model for model in runtime.models.values() if model.plan.image), None):
         target = f"{url}/v1/models/{quote(first.name)}/infer"
         log.info("Try: %s", shlex.join(["curl", "--data-binary", f"@{SHAPES_PICTURE}", target]))
-    await runtime.watch()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 
 from engines.core.errors import AbreastError, DeviceFault
+from engines.images.memory import release_freed_memory
 from engines.tasks.warm_up import StageTimes
 from service.lanes.messages import LaneModel, Load, Measure, Measured, NotLoaded, Unload, Unloaded
 from service.lanes.models import LoadedModel, LoadedModels
@@ -39,6 +40,7 @@ class Loader:
                 self._channel.send(self._load(order.models))
             elif isinstance(order, Unload):
                 self._unload(order.keys)
+                release_freed_memory()  # on a Jetson the GPU and the DLA need the same DRAM
                 self._channel.send(Unloaded())
 
     def _measure_all(self) -> Measured:

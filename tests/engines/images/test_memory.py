@@ -1,3 +1,4 @@
+import mmap
 import subprocess
 import sys
 
@@ -41,3 +42,24 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 def test_freed_frames_are_reused_without_page_faults():
     faults = subprocess.run([sys.executable, "-c", FAULTS], capture_output=True, text=True, check=True).stdout
     assert int(faults) < 100  # of 4,400 pages
+
+
+RELEASE = """
+from pathlib import Path
+from engines.images.memory import keep_large_buffers, release_freed_memory
+
+def resident_pages():
+    return int(Path("/proc/self/statm").read_text().split()[1])
+
+assert keep_large_buffers()
+engine, successor = b"x" * 20_000_000, b"x" * 1_000_000
+del engine
+before = resident_pages()
+release_freed_memory()
+print(before - resident_pages())
+"""
+
+
+def test_freed_memory_goes_back_to_the_system_on_request_even_from_below_a_live_buffer():
+    pages = subprocess.run([sys.executable, "-c", RELEASE], capture_output=True, text=True, check=True).stdout
+    assert int(pages) * mmap.PAGESIZE > 19_000_000

@@ -9,17 +9,13 @@ import socket
 import time
 import urllib.error
 import urllib.request
-from contextlib import asynccontextmanager
 
 import pytest
-import uvicorn
 import uvloop
-from uvicorn.server import ServerState
 
-from service.api.connections import HttpConnection
 from service.api.heads import RequestHead
-from service.config.schema import LimitsConfig
 from tests.scenes import PICTURE
+from tests.service.api.in_process import connected, until
 
 GET = b"GET / HTTP/1.1\r\n\r\n"
 
@@ -157,32 +153,6 @@ def test_head_is_get_without_the_body(server):
     reply = all_replies(server, b"HEAD /v2/health/ready HTTP/1.0\r\n\r\n")
     assert reply.startswith(b"HTTP/1.1 200")
     assert reply.endswith(b"\r\n\r\n")
-
-
-@asynccontextmanager
-async def connected(app, body_timeout_s=60, responder=None):
-    """The protocol on one end of a socket pair, with no keep-alive time."""
-    config = uvicorn.Config(app, log_config=None, timeout_keep_alive=0.01)
-    limits, state = LimitsConfig(body_timeout_s=body_timeout_s), ServerState()
-    ours, client = socket.socketpair()
-
-    def through_asgi(exchange):
-        return lambda: app(exchange.head.scope, exchange.receive, exchange.send)
-
-    with client:
-        transport, protocol = await asyncio.get_running_loop().create_unix_connection(
-            lambda: HttpConnection(responder or through_asgi, limits, config, state, ours), sock=ours
-        )
-        yield protocol, client
-        transport.abort()
-
-
-async def until(condition):
-    for _ in range(2000):
-        if condition():
-            return
-        await asyncio.sleep(0.005)
-    pytest.fail("the condition did not come true")
 
 
 def replying(size):

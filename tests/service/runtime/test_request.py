@@ -1,36 +1,17 @@
 """The runtime through its one entry, with no HTTP."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
 import pytest
 
 from engines.core.payloads import EncodedImage, Options
 from service.admission.interface import Replica
-from service.config.schema import Config
-from service.models.defaults.embedded import SHAPES_MODEL
 from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
-from service.runtime.runtime import Runtime
 from tests import graphs
 from tests.scenes import PICTURE, shapes_table
 from tests.servers import eventually, is_running, run_abreast
-
-TABLE = {"path": SHAPES_MODEL, "devices": ["cpu:0"], "deadline_ms": 60_000}
-
-
-def config_of(**changes):
-    return Config.model_validate({"models": {name: TABLE | keys for name, keys in changes.items()}})
-
-
-@asynccontextmanager
-async def running(*names):
-    runtime = Runtime(config_of(**{name: {} for name in names}))
-    try:
-        await runtime.start()
-        yield runtime
-    finally:
-        await runtime.stop()
+from tests.service.runtime.runtimes import config_of, running
 
 
 async def boxes_found(runtime, name, data=PICTURE, chosen=lambda: asyncio.sleep(0)):
