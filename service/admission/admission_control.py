@@ -18,7 +18,7 @@ from service.admission.rivals import Rivals
 from service.admission.setbacks import Setbacks
 from service.admission.state import SchedulerState
 from service.admission.streams import GUARANTEED
-from service.admission.timetable import Timetable
+from service.admission.timetable import NOBODY, Displacer, Timetable
 
 _HASTE: Final = 0.1  # the price that a request pays to finish one run sooner, on another replica
 _SELDOM_REFUSED: Final = 0.03
@@ -122,7 +122,7 @@ class AdmissionControl(Admitter):
         return not outranked and job.stream.refused_share < _SELDOM_REFUSED
 
     def _fit_at(
-        self, job: Job, rivals: Rivals, timetable: Timetable, place: int, displacer: float, now: float
+        self, job: Job, rivals: Rivals, timetable: Timetable, place: int, displacer: Displacer, now: float
     ) -> _Verdict:
         among_waiting = place - (len(timetable.own) - len(job.lane.waiting))
         latest_end = forecast_alone(job, timetable.own[:place], now)
@@ -150,7 +150,7 @@ class AdmissionControl(Admitter):
             job.gives_way = not price.misses_a_gap
             if price.gap_at > job.start:
                 holds[job] = price.gap_at
-        return _Verdict(Booking(job, among_waiting, holds), price, displacer < math.inf)
+        return _Verdict(Booking(job, among_waiting, holds), price, displacer is not NOBODY)
 
 
 def _preference(verdict: _Verdict) -> tuple[bool, bool, float]:

@@ -8,7 +8,7 @@ from service.admission.gaps import Gaps
 from service.admission.outlook import Outlook
 from service.admission.queues import Job
 from service.admission.state import SchedulerState
-from service.admission.timetable import Timetable
+from service.admission.timetable import Displacer, Timetable
 
 _WORTH_A_WAIT: Final = 7.0  # the price from which a job waits for higher priority's backlog to shrink
 _WORTH_A_DROP: Final = 2.0  # the worth of a foreseen request, above which a job that gives way waits past its deadline
@@ -74,7 +74,7 @@ def _others_bear(state: SchedulerState, job: Job, span_s: float, now: float) -> 
     for lane in state.lanes_beside(job):
         play_alone(now, queue := lane.jobs())
         harm = max([state.contention.harm(cost, job.cost) for cost in {other.cost for other in queue}])
-        slacks = [other.due - other.end for other in queue if not other.gives_way or other.priority <= job.priority]
+        slacks = [other.due - other.end for other in queue if not other.gives_way_to(job.priority)]
         if slacks and min(slacks) < _EASE * harm * span_s:
             return False
     return True
@@ -83,12 +83,12 @@ def _others_bear(state: SchedulerState, job: Job, span_s: float, now: float) -> 
 class _Wait(NamedTuple):
     until: float
     spare_s: float = 0.0  # the slack that it must keep after that
-    displacer: float = math.inf  # the priority for whose sake jobs that give way may even be late
+    for_priority: float = math.inf  # for whose sake jobs that give way may even be late
 
 
 def _for_higher_priority(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> _Wait:
     """How long the job should wait for coming requests of higher priority."""
-    until, displacer = now, math.inf
+    until, for_priority = now, math.inf
     if job.is_tolerated:
         return _Wait(until)
     price = drain_s = spare_s = 0.0
@@ -97,7 +97,7 @@ def _for_higher_priority(state: SchedulerState, outlook: Outlook, job: Job, now:
             if now < (gap := Gaps(state, job, now).first(rival, rhythm)) < math.inf:
                 until = max(until, gap)
                 if rival.weight > _WORTH_A_DROP:
-                    displacer = min(displacer, rival.demand.priority)
+                    for_priority = min(for_priority, rival.demand.priority)
         elif rival.outranks:
             busy_s = sum(rival.demand.free_at(now)) / rival.demand.servers - now
             if (dear := rival.price(busy_s)) > rival.idle_price:
@@ -106,7 +106,7 @@ def _for_higher_priority(state: SchedulerState, outlook: Outlook, job: Job, now:
                 spare_s += _EASE * rival.demand.run_s
     if price > _WORTH_A_WAIT and until < now + drain_s:
         return _Wait(now + drain_s, spare_s)
-    return _Wait(until, displacer=displacer)
+    return _Wait(until, for_priority=for_priority)
 
 
 def _can_wait(state: SchedulerState, job: Job, wait: _Wait, now: float) -> bool:
@@ -115,7 +115,7 @@ def _can_wait(state: SchedulerState, job: Job, wait: _Wait, now: float) -> bool:
     timetable.hold(job, wait.until + wait.spare_s)
     timetable.play()
     timetable.undo()
-    return timetable.most_late(wait.displacer) is None
+    return timetable.most_late(Displacer(wait.for_priority)) is None
 
 
 def _may_pass(state: SchedulerState, job: Job, now: float) -> bool:
@@ -143,5 +143,5 @@ def _replan(state: SchedulerState, job: Job, now: float) -> None:
     own, timetable.own[:] = timetable.own[:], job.lane.committed()
     timetable.remember()
     timetable.own[:] = own
-    if timetable.settle(displacer=min(other.priority for other in late)) is not None:
+    if timetable.settle(Displacer(min(other.priority for other in late))) is not None:
         timetable.undo()

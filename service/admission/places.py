@@ -5,30 +5,26 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from service.admission.queues import KEPT_DEVIATIONS, Job
-from service.admission.timetable import Timetable
+from service.admission.timetable import NOBODY, Displacer, Timetable
 
 _LEAST_DEVIATIONS: Final = 1.7  # the margin with which a job may itself be admitted
 
 
-def places(job: Job, timetable: Timetable, now: float, *, displaces_any: bool) -> Iterator[tuple[int, float]]:
-    """By priority; else by deadline; else by priority again, with the priority that others must then give way to.
-
-    The last resort, where it `displaces_any`, sets the timetable's `all_give_way`.
-    """
+def places(job: Job, timetable: Timetable, now: float, *, displaces_any: bool) -> Iterator[tuple[int, Displacer]]:
+    """By priority; else by deadline; else by priority again, at the cost of lower priority."""
     queue, waiting = timetable.own, job.lane.waiting
     by_priority = by_deadline = len(queue)
     if waiting and (job.rank < queue[-1].rank or job.deadline < queue[-1].deadline or job.ready < queue[-1].ready):
         timetable.remember()
         by_priority = _place(job, queue, lambda other: job.rank < other.rank, now)
         by_deadline = _place(job, queue, lambda other: job.deadline < other.deadline, now)
-    yield by_priority, math.inf
+    yield by_priority, NOBODY
     if by_deadline != by_priority:
-        yield by_deadline, math.inf
-    if any(other.gives_way and other.priority > job.priority for other in timetable.jobs()):
-        yield by_priority, job.priority
+        yield by_deadline, NOBODY
+    if any(other.gives_way_to(job.priority) for other in timetable.jobs()):
+        yield by_priority, Displacer(job.priority)
     if displaces_any and any(not other.gives_way and other.priority > job.priority for other in timetable.jobs()):
-        timetable.all_give_way = True
-        yield by_priority, job.priority
+        yield by_priority, Displacer(job.priority, of_any=True)
 
 
 def _place(job: Job, queue: list[Job], outranks: Callable[[Job], bool], now: float) -> int:

@@ -59,6 +59,9 @@ class Job:
     def hold(self, until: float) -> None:
         self.not_before, self.lane.held_until = until, max(self.lane.held_until, until)
 
+    def gives_way_to(self, priority: float) -> bool:
+        return self.gives_way and self.priority > priority
+
     @property
     def is_tolerated(self) -> bool:
         """Whether higher priority can bear all such jobs on this replica."""

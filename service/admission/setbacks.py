@@ -62,7 +62,7 @@ class Setbacks:
         squeezed_s = before_s = 0.0
         for other, former_until, until in self._squeezed:
             if until - max(free_at, former_until) > squeezed_s and other.lane is not lane:
-                is_kept = not other.gives_way or other.priority <= rival.demand.priority
+                is_kept = not other.gives_way_to(rival.demand.priority)
                 if is_kept and self._contention.harm(other.cost, cost):
                     squeezed_s, before_s = until - max(free_at, former_until), max(0.0, former_until - free_at)
         return Setback(

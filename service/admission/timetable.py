@@ -13,6 +13,19 @@ _DEEP: Final = 24  # jobs: from here on it pays to look for room before playing 
 _INSTANT_S: Final = 1e-6
 
 
+class Displacer:
+    """The priority for whose sake jobs that give way may be late. With `of_any`, so may all of lower priority."""
+
+    def __init__(self, priority: float, of_any: bool = False) -> None:
+        self._priority, self._of_any = priority, of_any
+
+    def displaces(self, job: Job) -> bool:
+        return job.priority > self._priority if self._of_any else job.gives_way_to(self._priority)
+
+
+NOBODY: Final = Displacer(math.inf)
+
+
 class _Pause(NamedTuple):
     job: Job  # that could be held
     until: float
@@ -29,7 +42,6 @@ class Timetable:
         self.queues = {job.lane: self.own, **{lane: lane.jobs() for lane in state.lanes_beside(job)}}
         self._former_holds: dict[Job, float] = {}
         self._remembered = False
-        self.all_give_way = False  # to a displacer, even jobs that were admitted to keep their place
 
     def jobs(self) -> Iterator[Job]:
         return (job for queue in self.queues.values() for job in queue)
@@ -51,7 +63,7 @@ class Timetable:
             for job in queue:
                 job.former_end = job.end
 
-    def insert(self, job: Job, place: int, latest_end: float, displacer: float) -> Job | None:
+    def insert(self, job: Job, place: int, latest_end: float, displacer: Displacer) -> Job | None:
         """Takes a newcomer that has been forecast alone, and may end after its `due`. Returns a job that is late."""
         if len(self.queues) == 1 and place == len(self.own) and job.lane.held_until <= self._now:
             self.own.append(job)  # it changes nothing for the others, and they nothing for it
@@ -75,19 +87,19 @@ class Timetable:
         """The jobs that end later than they did when it was remembered."""
         return [job for job in self.jobs() if job.end > job.former_end + _INSTANT_S] if self._remembered else []
 
-    def most_late(self, displacer: float = math.inf) -> Job | None:
-        """A hold for its sake often serves the others too. Jobs that give way to a `displacer` do not count."""
+    def most_late(self, displacer: Displacer = NOBODY) -> Job | None:
+        """A hold for its sake often serves the others too. Jobs that may be displaced do not count."""
         late = [
             job
             for queue in self.queues.values()
             for job in queue
             if job.end > job.due
             and job.end > max(job.due, job.former_end) + _INSTANT_S
-            and not self._gives_way(job, displacer)
+            and not displacer.displaces(job)
         ]
         return max(late, key=lambda job: job.end - max(job.due, job.former_end), default=None)
 
-    def settle(self, displacer: float = math.inf) -> Job | None:
+    def settle(self, displacer: Displacer = NOBODY) -> Job | None:
         """Holds jobs until all are on time. Returns one for which that failed."""
         holds = 0
         while True:
@@ -109,9 +121,6 @@ class Timetable:
         self._former_holds = {}
         return holds
 
-    def _gives_way(self, job: Job, displacer: float) -> bool:
-        return job.priority > displacer and (job.gives_way or self.all_give_way)
-
     def _has_room(self) -> bool:
         """Whether all are on time even at the worst slowdown. If so, their forecasts leave the slowdown out."""
         now, stretch = self._now, self._contention.worst_slowdown()
@@ -122,7 +131,7 @@ class Timetable:
                     return False
         return True
 
-    def _make_room_for(self, late: Job, displacer: float) -> bool:
+    def _make_room_for(self, late: Job, displacer: Displacer) -> bool:
         """Pauses another lane for the end of the late job's wait, from as late a job as will do."""
         lacks_s = late.end - max(late.due, late.former_end) + _INSTANT_S
         pauses = [
@@ -136,12 +145,12 @@ class Timetable:
             self.hold(best.job, best.until)
         return bool(pauses)
 
-    def _pauses(self, lane: LaneQueue, late: Job, lacks_s: float, displacer: float) -> Iterator[_Pause]:
+    def _pauses(self, lane: LaneQueue, late: Job, lacks_s: float, displacer: Displacer) -> Iterator[_Pause]:
         gained_s, slack_s, busy_since = 0.0, math.inf, self._busy_since(late)
         for job in reversed(self.queues[lane]):
             if job.granted or gained_s >= lacks_s:
                 return
-            if not self._gives_way(job, displacer):
+            if not displacer.displaces(job):
                 slack_s = min(slack_s, max(job.due, job.former_end) - job.end)
             if job.start >= late.end:
                 continue
