@@ -8,6 +8,7 @@ import pytest
 
 from engines.images.kernels import library_path
 from service.common import compilation
+from tests.compiled import assert_decides_as_its_source, copy_packages
 from tests.scenes import PICTURE, assert_found_the_scene
 from tests.servers import ROOT, serving
 
@@ -38,8 +39,7 @@ def test_the_wheel_has_the_compiled_code_and_names_its_platform(tmp_path):
 
 
 def test_a_compiled_scheduler_is_not_used_once_its_source_has_changed(tmp_path):
-    for package in ("engines", "service"):
-        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
+    copy_packages(tmp_path)
     with (tmp_path / "service" / "admission" / "rates.py").open("a") as source:
         source.write("EDITED = True\n")
     subprocess.run([sys.executable, "-S", "-c", "from service.admission.rates import EDITED"], cwd=tmp_path, check=True)
@@ -47,19 +47,7 @@ def test_a_compiled_scheduler_is_not_used_once_its_source_has_changed(tmp_path):
 
 @pytest.mark.skipif(not compilation.is_compiled(), reason="the scheduler has not been compiled")
 def test_the_compiled_scheduler_decides_as_its_source_does():
-    play = (
-        "import dataclasses, inspect; from tests.workloads import BASELINES, score, workload\n"
-        "from service.admission.scheduler import Scheduler\n"
-        "print(inspect.isfunction(Scheduler.offer))\n"
-        "for world in (dataclasses.replace(each, seconds=each.seconds / 4) for each in map(workload, range(4))):\n"
-        "    print([score(world, policy) for policy in ('contention', *BASELINES)])"
-    )
-    compiled, interpreted = (
-        subprocess.check_output([sys.executable, "-c", before + play], cwd=ROOT, text=True).splitlines()
-        for before in ("", "import service, sys; del sys.meta_path[0]\n")
-    )
-    assert (compiled[0], interpreted[0]) == ("False", "True")
-    assert compiled[1:] == interpreted[1:]
+    assert_decides_as_its_source(sys.executable)
 
 
 @pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])

@@ -20,9 +20,12 @@ def run_on_arm(*command, mode="agx-30w", env=None, **options):
     return subprocess.run([AS_ARM, *command], env=env, capture_output=True, text=True, **options)
 
 
-def serving_on_arm(config, *, jetson=False):
+def serving_on_arm(config, *, jetson=False, packages=None):
+    """`packages` is a folder to import from in place of the checkout."""
     # The prefix drops the start of the usual command, which names this machine's Python.
     prefix = [AS_ARM, *[AS_JETSON] * jetson, "sh", "-c", 'shift 3; exec abreast "$@"', "sh"]
+    if packages is not None:
+        prefix = ["env", f"PYTHONPATH={packages}", *prefix]
     config = f"[server]\ndevice_timeout_s = 600\n{config}"
     return serving(config=config, prefix=prefix, env={"STANDIN_POWER_MODE": "agx-30w"}, ready_within=PATIENCE_S)
 
