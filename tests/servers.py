@@ -1,5 +1,6 @@
 """Real servers on loopback, for tests and benchmarks."""
 
+import asyncio
 import os
 import re
 import signal
@@ -38,6 +39,14 @@ def eventually(condition, seconds=60, what="the condition"):
         assert time.monotonic() < give_up, f"{what} did not come true in {seconds} s"
         time.sleep(0.02)
     return value
+
+
+async def until(condition):
+    """`eventually`, for a test whose own event loop must go on."""
+    give_up = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < give_up, "the condition did not come true"
+        await asyncio.sleep(0.005)
 
 
 def is_running(pid):

@@ -39,4 +39,6 @@ class Outbox:
     def send(self) -> None:
         while self._due:
             device = self._due.pop()
-            self._lanes[device].send(*self._messages.pop(device))
+            messages = self._messages.pop(device)
+            if (lane := self._lanes.get(device)) is not None:  # else a reload has taken it, with its permits
+                lane.send(*messages)

@@ -74,8 +74,9 @@ class InferenceRequest:
         if model is not None:
             runtime.models.release(model)
         if error is not None:
-            if error.code in REFUSAL_CODES:
+            if self._record is not None:
                 error.message = runtime.models.with_names(error.message)
+            if error.code in REFUSAL_CODES:
                 error.hold_s = runtime.refusal_pacer.hold_s(self.memory.priority, time.monotonic())
             if isinstance(raised, InputError | MemoryError):
                 raise error from None

@@ -4,7 +4,6 @@ import asyncio
 import socket
 from contextlib import asynccontextmanager
 
-import pytest
 import uvicorn
 from uvicorn.server import ServerState
 
@@ -28,11 +27,3 @@ async def connected(app, body_timeout_s=60, responder=None):
         )
         yield protocol, client
         transport.abort()
-
-
-async def until(condition):
-    for _ in range(2000):
-        if condition():
-            return
-        await asyncio.sleep(0.005)
-    pytest.fail("the condition did not come true")

@@ -15,7 +15,8 @@ import uvloop
 
 from service.api.heads import RequestHead
 from tests.scenes import PICTURE
-from tests.service.api.in_process import connected, until
+from tests.servers import until
+from tests.service.api.in_process import connected
 
 GET = b"GET / HTTP/1.1\r\n\r\n"
 

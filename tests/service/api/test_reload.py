@@ -7,7 +7,8 @@ import weakref
 
 from service.api.app import behind_middleware, create_app
 from tests.scenes import PICTURE
-from tests.service.api.in_process import connected, until
+from tests.servers import until
+from tests.service.api.in_process import connected
 from tests.service.runtime.runtimes import config_of, running
 
 KSERVE_IMAGE = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [base64.b64encode(PICTURE).decode()]}

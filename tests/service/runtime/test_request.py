@@ -10,7 +10,7 @@ from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 from tests import graphs
 from tests.scenes import PICTURE, shapes_table
-from tests.servers import eventually, is_running, run_abreast
+from tests.servers import is_running, run_abreast, until
 from tests.service.runtime.runtimes import config_of, running
 
 
@@ -52,7 +52,7 @@ def test_models_that_leave_or_are_replaced_finish_their_requests(monkeypatch):
             old_pid = runtime.lanes["cpu:0"].pid
             go_on.set()
             assert await asyncio.gather(*slow) == [found, found]
-            await asyncio.to_thread(eventually, lambda: not is_running(old_pid))
+            await until(lambda: not is_running(old_pid))
             assert list(runtime.lanes) == ["cpu:1"] and len(runtime.scheduler.snapshot().replicas) == 1
 
     asyncio.run(scenario())
@@ -86,5 +86,28 @@ def test_a_refusal_calls_a_reloaded_model_by_its_name():
             with pytest.raises(RequestError) as raised:
                 await boxes_found(runtime, "a")
             assert raised.value.message.startswith("a needs about")
+            runtime.scheduler.lane_down("cpu:0")
+            with pytest.raises(RequestError) as raised:
+                await boxes_found(runtime, "a")
+            assert raised.value.message.startswith("a cannot run while cpu:0 is down")
 
     asyncio.run(scenario())
+
+
+def test_a_lane_that_left_with_its_permits_does_not_disturb_the_next_refusal():
+    async def scenario():
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
+        async with running("a") as runtime:
+            for _ in range(5):
+                await boxes_found(runtime, "a")
+            await runtime.serve_models(
+                config_of(a={"devices": ["cpu:1"]}, b={"devices": ["cpu:1"], "deadline_ms": 0.01})
+            )
+            await until(lambda: list(runtime.lanes) == ["cpu:1"])
+            with pytest.raises(RequestError, match="needs about"):
+                await boxes_found(runtime, "b")
+            assert await boxes_found(runtime, "a") > 0
+
+    faults = []
+    asyncio.run(scenario())
+    assert faults == []
