@@ -40,6 +40,11 @@ class AdmissionControl(Admitter):
         self._limits = Limits(state)
         self._probes = Probes()
 
+    def forget(self, model: str) -> None:
+        for cost in self._state.costs[model]:
+            self._limits.forget(cost.model)
+            self._probes.reset(cost)
+
     def _priority(self, request: JobSpec, now: float) -> int:
         model = self._state.costs[request.model][0].model
         return GUARANTEED if self._limits.is_guaranteed(model, now) else request.priority

@@ -32,6 +32,10 @@ class Admitter(ABC):
         jobs = [Job(request.id, cost, state.lane_of(cost), stream, arrived, deadline, image) for cost in costs]
         return self._choose(jobs, now)
 
+    def forget(self, model: str) -> None:
+        """Before it leaves the state. Only a policy that keeps something about models has anything to do."""
+        return
+
     @abstractmethod
     def _priority(self, request: JobSpec, now: float) -> int:
         """The one at which it is scheduled."""

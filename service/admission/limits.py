@@ -26,6 +26,9 @@ class Limits:
         bucket = self._guarantees.setdefault(model, Bucket(max(2.0, model.min_rate * _GUARANTEE_BURST_S)))
         return bucket.fill(model.min_rate, now) >= 1
 
+    def forget(self, model: ScheduledModel) -> None:
+        self._guarantees.pop(model, None)
+
     def check_budget(self, job: Job, now: float) -> Refusal | None:
         if not self._budget.size or job.priority == GUARANTEED:
             return None

@@ -65,6 +65,7 @@ class Scheduler:
         jobs = [job for job in self._jobs.values() if job.cost.model.name == name]
         for job in jobs:
             self._forget(job, self._clock())
+        self._admitter.forget(name)
         self._state.remove_model(name)
         return [job.id for job in jobs]
 

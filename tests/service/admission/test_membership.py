@@ -1,8 +1,10 @@
 """Models that join and leave a running scheduler."""
 
+import gc
+
 import pytest
 
-from service.admission.interface import Refusal, Replica
+from service.admission.interface import Refusal, Replica, ScheduledModel
 from tests.service.admission.harness import Harness, estimates_of, model
 
 CAMERA = model("camera", "dla:0", 10, deadline=12, priority=1, slowdown=2)
@@ -42,6 +44,20 @@ def test_a_model_that_returns_has_its_new_cost_and_the_others_keep_what_they_lea
     join(harness, model("camera", "dla:1", 30, deadline=12), FLOOD)
     assert isinstance(harness.offer("camera"), Refusal)
     assert harness.replica("flood").solo_s == pytest.approx(0.006, rel=0.02)
+
+
+def test_nothing_is_kept_of_models_that_had_a_guarantee_or_were_refused():
+    harness = Harness(FLOOD)
+    for number in range(10):
+        name = f"passing {number}"
+        join(harness, model(name, "dla:0", 30, deadline=12, min_rate=1 + number if number % 2 else None), FLOOD)
+        assert isinstance(harness.offer(name), Refusal)
+        harness.scheduler.remove_model(name)
+        del harness.terms[name]
+    harness.wait(1000)
+    harness.admit("flood", deadline=20)
+    gc.collect()
+    assert [each for each in gc.get_objects() if type(each) is ScheduledModel and "passing" in each.name] == []
 
 
 def test_estimates_can_leave_a_replica_out():
