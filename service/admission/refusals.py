@@ -5,6 +5,7 @@ from typing import Literal
 from service.admission.demand import Demand
 from service.admission.interface import Refusal
 from service.admission.queues import Job
+from service.admission.streams import GUARANTEED, RequestStream
 
 
 def _ms(seconds: float) -> str:
@@ -66,8 +67,8 @@ def harms(job: Job, victim: Job) -> Refusal:
 
 def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusal:
     """A `crowded` request is refused for its queue or its haste, and not for its run."""
-    name, other = job.cost.model.name, victim.stream.model
-    same_lane = any(cost.replica.device == job.lane.device for cost in victim.costs) and other != name
+    name, other = job.cost.model.name, _name_of(victim.stream, job)
+    same_lane = victim.stream is not job.stream and any(cost.replica.device == job.lane.device for cost in victim.costs)
     reason: Literal["deadline", "bandwidth"] = "deadline" if same_lane else "bandwidth"
     if crowded:
         needs = "the device" if same_lane else "the memory bandwidth"
@@ -78,8 +79,18 @@ def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusa
         return Refusal(reason, message, max((job.start - now) / 2, job.cost.typical_s))
     how = "keep the device from" if same_lane else "take memory bandwidth from"
     why = "has higher priority" if victim.priority < job.priority else "would lose more than one request to it"
+    remedy = "Give" if victim.stream.model == name else f"Set min_rate on {name}, or give"
     message = (
         f"A run of {name} ({_ms(job.cost.typical_s)} on {job.lane.device}) would {how} {other}, which has too little "
-        f"time to spare and {why}. Set min_rate on {name}, or give {other} a longer deadline or fewer requests."
+        f"time to spare and {why}. {remedy} {other} a longer deadline or fewer requests."
     )
     return Refusal(reason, message, 1.0)
+
+
+def _name_of(victim: RequestStream, job: Job) -> str:
+    """One model may be called at several priorities."""
+    if victim.model != job.stream.model or victim is job.stream:
+        return victim.model
+    if victim.priority == GUARANTEED:
+        return f"{victim.model} within its min_rate"
+    return f"{victim.model} at priority {victim.priority}"

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from service.admission.interface import Admission, Refusal
@@ -155,3 +157,22 @@ def test_clients_that_fill_a_device_but_lose_nothing_shut_no_equal_out():
         if index > 200 and index % 20 == 0:
             harness.scheduler.remove(harness.admit("long"))
     assert isinstance(harness.offer("long"), Admission)
+
+
+@pytest.mark.parametrize(
+    ("limits", "priority", "victim"),
+    [({}, 1, "a at priority 1"), ({"min_rate": 50}, 3, "a within its min_rate")],
+)
+def test_a_refusal_for_the_sake_of_the_same_model_blames_the_device_and_says_for_whom(limits, priority, victim):
+    harness, chance, messages = Harness(model("a", "gpu", 10, **limits)), random.Random(1), set()
+    for _ in range(300):
+        harness.wait(chance.expovariate(1 / 5))
+        for terms in ({"priority": priority, "deadline": 11}, {"priority": 3}):
+            if isinstance(answer := harness.offer("a", **terms), Refusal):
+                assert answer.reason == "deadline", answer.message
+                messages.add(answer.message)
+            else:
+                harness.scheduler.prepared(harness.last_id, harness.now, 0)
+                harness.finish(harness.last_id, 10)
+    assert any(f"would keep the device from {victim}" in each for each in messages), messages
+    assert not any("Set min_rate" in each for each in messages)
