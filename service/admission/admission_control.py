@@ -144,7 +144,10 @@ class AdmissionControl(Admitter):
         alone_end = job.end
         if late := timetable.insert(job, place, latest_end, displacer):
             timetable.withdraw(place)
-            return _Verdict(refusals.slowed(job, alone_end) if late is job else refusals.harms(job, late))
+            if late is not job:
+                return _Verdict(refusals.harms(job, late))
+            is_alone = len(timetable.queues) == 1  # so only its own queue's holds can have delayed it
+            return _Verdict(refusals.too_late(job, place) if is_alone else refusals.slowed(job, alone_end))
         job.gives_way = job.priority != GUARANTEED and job.due - job.end >= rivals.reserve_s(job.end - now)
         price = Price()
         if rivals.all:

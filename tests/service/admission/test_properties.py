@@ -29,7 +29,9 @@ class Work:
 class Chaos:
     """Plays the lanes and the clients, and checks every decision against its own books."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, own_terms=False):
+        """With `own_terms`, half of the requests bring a priority and a deadline."""
+        self.own_terms = own_terms
         chance = self.chance = random.Random(seed)
         self.policy = chance.choice(["contention"] * 3 + ["deadline", "turns", "fifo"])
         self.ahead = chance.random() < 0.5
@@ -98,10 +100,15 @@ class Chaos:
     def _arrive(self):
         name = self.chance.choice(list(self.models))
         terms, cost, _ = self.models[name]
-        answer, job = self.harness.offer(name), self.harness.last_id
+        own = {}
+        if self.own_terms and self.chance.random() < 0.5:
+            own = {"priority": self.chance.randint(1, 3), "deadline": self.chance.choice([1, 8, 15, 100, AMPLE_MS])}
+        answer, job = self.harness.offer(name, **own), self.harness.last_id
         self.offered += 1
         if isinstance(answer, Refusal):
             assert 0 < answer.retry_after_s < math.inf
+            is_uncontended = self.policy in ("deadline", "fifo") or (len(self.devices) == 1 and not self.limited)
+            assert not (is_uncontended and answer.reason == "bandwidth"), answer.message
             self.endings[job] += 1
             return
         assert answer.device in terms.devices
@@ -173,7 +180,8 @@ class Chaos:
 
     def _check_that_no_device_idles(self):
         """A job is surely harmless if every model that it could delay has an ample deadline, and room in its queue."""
-        if self.limited or (self.policy == "turns" and any(work.granted for work in self.live.values())):
+        is_waiting_its_turn = self.policy == "turns" and any(work.granted for work in self.live.values())
+        if self.limited or self.own_terms or is_waiting_its_turn:
             return
         for work in self.live.values():
             harmless = self.policy == "fifo" or all(
@@ -190,9 +198,17 @@ class Chaos:
 def test_every_request_ends_once_no_device_runs_two_and_none_idles_needlessly(first_seed):
     idle_checks = 0
     for seed in range(first_seed, first_seed + 20):
-        chaos = Chaos(seed)
-        chaos.run()
-        assert chaos.endings == dict.fromkeys(range(1, chaos.offered + 1), 1), f"seed {seed}"
-        assert not any(lane.queue_depth or lane.held for lane in chaos.scheduler.snapshot().lanes), f"seed {seed}"
-        idle_checks += chaos.idle_checks
+        for own_terms in (False, True):
+            chaos = Chaos(seed, own_terms)
+            chaos.run()
+            assert chaos.endings == dict.fromkeys(range(1, chaos.offered + 1), 1), f"seed {seed}"
+            assert not any(lane.queue_depth or lane.held for lane in chaos.scheduler.snapshot().lanes), f"seed {seed}"
+            idle_checks += chaos.idle_checks
     assert idle_checks > 1000
+
+
+@pytest.mark.parametrize("seed", [1930, 4945])
+def test_a_wait_behind_a_held_job_is_not_blamed_on_bandwidth(seed):
+    chaos = Chaos(seed, own_terms=True)
+    chaos.run()  # checks each refusal
+    assert len(chaos.endings) == chaos.offered
