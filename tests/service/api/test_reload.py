@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import json
 import weakref
 
@@ -33,6 +34,9 @@ def test_no_route_keeps_a_model_that_has_been_replaced():
                     writer.close()
             replaced = weakref.ref(runtime.models["a"])
             await runtime.serve_models(config_of(a={"priority": 1}))
-            await until(lambda: replaced() is None)
+            await until(lambda: len(runtime.costs.warm_up) == 1)  # the last step of its retirement
+            await asyncio.sleep(0)
+            gc.collect()
+            assert replaced() is None
 
     asyncio.run(scenario())
