@@ -146,8 +146,9 @@ class AdmissionControl(Admitter):
             timetable.withdraw(place)
             if late is not job:
                 return _Verdict(refusals.harms(job, late))
-            is_alone = len(timetable.queues) == 1  # so only its own queue's holds can have delayed it
-            return _Verdict(refusals.too_late(job, place) if is_alone else refusals.slowed(job, alone_end))
+            if timetable.has_one_lane:  # so only its own queue's holds can have delayed it
+                return _Verdict(refusals.too_late(job, place))
+            return _Verdict(refusals.slowed(job, alone_end))
         job.gives_way = job.priority != GUARANTEED and job.due - job.end >= rivals.reserve_s(job.end - now)
         price = Price()
         if rivals.all:

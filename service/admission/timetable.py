@@ -43,12 +43,16 @@ class Timetable:
         self._former_holds: dict[Job, float] = {}
         self._remembered = False
 
+    @property
+    def has_one_lane(self) -> bool:
+        return len(self.queues) == 1
+
     def jobs(self) -> Iterator[Job]:
         return (job for queue in self.queues.values() for job in queue)
 
     def play(self) -> None:
         contention, queues = self._contention, list(self.queues.values())
-        if len(queues) == 1:
+        if self.has_one_lane:
             play_alone(self._now, self.own)
         elif contention.may_exclude:
             play(self._now, queues, contention.excluded)
@@ -65,7 +69,7 @@ class Timetable:
 
     def insert(self, job: Job, place: int, latest_end: float, displacer: Displacer) -> Job | None:
         """Takes a newcomer that has been forecast alone, and may end after its `due`. Returns a job that is late."""
-        if len(self.queues) == 1 and place == len(self.own) and job.lane.held_until <= self._now:
+        if self.has_one_lane and place == len(self.own) and job.lane.held_until <= self._now:
             self.own.append(job)  # it changes nothing for the others, and they nothing for it
             job.due = max(job.due, job.end)
             return None
