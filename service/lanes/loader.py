@@ -40,7 +40,6 @@ class Loader:
                 self._channel.send(self._load(order.models))
             elif isinstance(order, Unload):
                 self._unload(order.keys)
-                release_freed_memory()  # on a Jetson the GPU and the DLA need the same DRAM
                 self._channel.send(Unloaded())
 
     def _measure_all(self) -> Measured:
@@ -84,3 +83,4 @@ class Loader:
                 time.sleep(_POLL_S)
             self._worker.forget(model)
             self._models.unload(key, self._worker.between_jobs)
+        release_freed_memory()  # on a Jetson the GPU and the DLA need the same DRAM
