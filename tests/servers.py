@@ -43,10 +43,11 @@ def eventually(condition, seconds=60, what="the condition"):
 
 async def until(condition):
     """`eventually`, for a test whose own event loop must go on."""
-    give_up = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < give_up, "the condition did not come true"
+    for _ in range(2000):
+        if condition():
+            return
         await asyncio.sleep(0.005)
+    raise AssertionError("the condition did not come true")
 
 
 def is_running(pid):

@@ -10,7 +10,7 @@ from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 from tests import graphs
 from tests.scenes import PICTURE, shapes_table
-from tests.servers import is_running, run_abreast, until
+from tests.servers import eventually, is_running, run_abreast, until
 from tests.service.runtime.runtimes import config_of, running
 
 
@@ -52,7 +52,7 @@ def test_models_that_leave_or_are_replaced_finish_their_requests(monkeypatch):
             old_pid = runtime.lanes["cpu:0"].pid
             go_on.set()
             assert await asyncio.gather(*slow) == [found, found]
-            await until(lambda: not is_running(old_pid))
+            await asyncio.to_thread(eventually, lambda: not is_running(old_pid))
             assert list(runtime.lanes) == ["cpu:1"] and len(runtime.scheduler.snapshot().replicas) == 1
 
     asyncio.run(scenario())
