@@ -28,10 +28,13 @@ _SAMPLE_INTERVAL_S: Final = 0.02  # a busy lane with ample time learns from one 
 class _Verdict:
     """On one replica."""
 
-    def __init__(self, answer: Booking | Refusal, price: Price | None = None, displaces: bool = False) -> None:
+    def __init__(
+        self, answer: Booking | Refusal, price: Price | None = None, displaces: bool = False, is_probe: bool = False
+    ) -> None:
         self.answer = answer
         self.price = price
         self.displaces = displaces  # jobs of lower priority may be late for it
+        self.is_probe = is_probe  # it is expected to be late itself
 
 
 class AdmissionControl(Admitter):
@@ -72,6 +75,8 @@ class AdmissionControl(Admitter):
         if feasible:
             stream.count(refused=isinstance(best.answer, Refusal))
         if not isinstance(best.answer, Refusal):
+            if best.is_probe:
+                self._probes.spend(best.answer.job, now)
             stream.spend(best.answer.job.cost.typical_s)
             self._limits.spend(best.answer.job)
         return best.answer
@@ -136,7 +141,7 @@ class AdmissionControl(Admitter):
             if place or job.typical_end <= job.deadline or not self._probes.is_due(job, now):
                 return _Verdict(refusals.too_late(job, place))
             job.due, job.last_start = job.end, job.deadline
-            return _Verdict(Booking(job, among_waiting, {}))
+            return _Verdict(Booking(job, among_waiting, {}), is_probe=True)
         if spare_s and job.end + spare_s > job.due:
             return _Verdict(refusals.no_headroom(job, place, spare_s))
         if not place:
@@ -162,9 +167,10 @@ class AdmissionControl(Admitter):
         return _Verdict(Booking(job, among_waiting, holds), price, displacer is not NOBODY)
 
 
-def _preference(verdict: _Verdict) -> tuple[bool, bool, float]:
+def _preference(verdict: _Verdict) -> tuple[bool, bool, bool, float]:
     """The replica that costs others least and finishes first, or else the one that will have room soonest."""
     if isinstance(verdict.answer, Refusal):
-        return True, True, verdict.answer.retry_after_s
+        return True, True, True, verdict.answer.retry_after_s
     job, price = verdict.answer.job, verdict.price or Price()
-    return False, verdict.displaces, price.run + price.crowding + _HASTE * (job.end - job.arrived) / job.cost.typical_s
+    haste = _HASTE * (job.end - job.arrived) / job.cost.typical_s
+    return False, verdict.is_probe, verdict.displaces, price.run + price.crowding + haste

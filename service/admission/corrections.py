@@ -96,7 +96,7 @@ class Corrections:
             del self._logs[key], self._covariance[key], self._sampled_at[key]
             for row in self._covariance.values():
                 del row[key]
-        if self._runs and now - self.sampled_at(SOLO) > EXPIRY_S:
+        if now - self.sampled_at(SOLO) > EXPIRY_S:
             self._logs[SOLO] = min(self._logs[SOLO], 0.0)
             self.doubt()
 

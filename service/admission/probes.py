@@ -27,18 +27,28 @@ class Probes:
         self._lockouts.pop(cost, None)
 
     def is_due(self, job: Job, now: float) -> bool:
+        if _is_only_guessed_late(job):
+            return True
         cost, allowed_s = job.cost, job.deadline - job.arrived
         tracker, scale = job.preparation
-        if scale > 2 and not tracker.measured and _GUESSED_PREPARE * job.prepare_s + job.typical_rest_s <= allowed_s:
-            return True
         believed = tracker.prior * scale + cost.solo.run_s + cost.finish.prior
         plausible = allowed_s >= _PLAUSIBLE * min(believed, job.typical_end - job.arrived)
         if not plausible and allowed_s < 0.99 * cost.model.deadline_s:
             return False
         lockout = self._lockouts.setdefault(cost, _Lockout(now))
-        if now - lockout.since < max(lockout.interval_s, 0.0 if plausible else _ANYWAY_S):
-            return False
+        return now - lockout.since >= max(lockout.interval_s, 0.0 if plausible else _ANYWAY_S)
+
+    def spend(self, job: Job, now: float) -> None:
+        """On a job that was due, once no other replica has taken its request."""
+        if _is_only_guessed_late(job):
+            return
+        lockout = self._lockouts[job.cost]
         lockout.since, lockout.interval_s = now, min(4 * lockout.interval_s, _LONGEST_S)
-        cost.doubt(tracker)
+        job.cost.doubt(job.preparation[0])
         job.lane.transit.doubt()
-        return True
+
+
+def _is_only_guessed_late(job: Job) -> bool:
+    tracker, scale = job.preparation
+    least_s = _GUESSED_PREPARE * job.prepare_s + job.typical_rest_s
+    return scale > 2 and not tracker.measured and least_s <= job.deadline - job.arrived

@@ -59,7 +59,7 @@ class Tracker:
 
     def expire(self, now: float) -> None:
         """A low estimate may stay: it admits work, and so gets corrected. A high one would not."""
-        if self._count and now - self.sampled_at > EXPIRY_S:
+        if now - self.sampled_at > EXPIRY_S:
             self.mean = min(self.mean, self.prior)
             self.doubt()
 
