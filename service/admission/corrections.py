@@ -46,7 +46,7 @@ class Corrections:
 
     def include(self, key: int, doubt: float) -> None:
         if key not in self._logs:
-            self._logs[key] = 0.0
+            self._logs[key], self._sampled_at[key] = 0.0, -math.inf
             for row in self._covariance.values():
                 row[key] = 0.0
             self._covariance[key] = {**dict.fromkeys(self._logs, 0.0), key: doubt**2}
@@ -61,7 +61,7 @@ class Corrections:
         for key in weights:
             idle_s = min(max(0.0, at - self.sampled_at(key)), EXPIRY_S)
             self._covariance[key][key] += _DRIFT_PER_RUN * self._noise + _DRIFT_PER_S * idle_s
-            self._sampled_at[key] = at
+        self._sampled_at[SOLO] = at
         links, variance = self._links(weights)
         limit = max(4 * math.sqrt(variance), _LEAST_OUTLIER)
         if self._runs:
@@ -78,6 +78,8 @@ class Corrections:
                 self._covariance[key][key] += error * error
             links, variance = self._links(weights)
         self._outliers.clear()
+        for key in shares:  # only now: a rare mix's outliers never come in a row, and must not keep its error alive
+            self._sampled_at[key] = at
         for key, row in self._covariance.items():
             gain = links[key] / variance
             self._logs[key] += gain * error
@@ -97,7 +99,7 @@ class Corrections:
             for row in self._covariance.values():
                 del row[key]
         if now - self.sampled_at(SOLO) > EXPIRY_S:
-            self._logs[SOLO] = min(self._logs[SOLO], 0.0)
+            self._logs[SOLO], self._covariance[SOLO][SOLO] = min(self._logs[SOLO], 0.0), _SOLO_DOUBT**2
             self.doubt()
 
     def _links(self, weights: Mapping[int, float]) -> tuple[dict[int, float], float]:

@@ -15,6 +15,8 @@ _TELLING_SHARE: Final = 0.25  # of a run: what a briefer overlap seems to show i
 # Noise is not taken for a slowdown, least of all where none was expected: the solo time absorbs it.
 _LEAST_SLOWDOWN: Final = 1.015
 _LEAST_SURPRISE: Final = 1.06
+# Of a believed slowdown. Far beyond it a run would seem to do no work beside the others, and so never show the error.
+_MOST_CORRECTION: Final = 4.0
 _SHOWN_GAIN: Final = 0.05
 
 Value = TypeVar("Value")
@@ -109,8 +111,8 @@ class ReplicaCost:
             self.corrections.include(mask, _MIX_DOUBT[self.mixes[mask].source])
         self.corrections.add(observed * speed * math.exp(self.corrections.spread**2 / 2), mixed, at)
         for mask in mixed:  # a co-runner never helps by more than noise
-            learned = self.mixes[mask].believed * self.corrections.factor(mask)
-            self.corrections.rescale(mask, max(1.0, 1 / (_LEAST_SURPRISE * learned)))
+            factor, least = self.corrections.factor(mask), 1 / (_LEAST_SURPRISE * self.mixes[mask].believed)
+            self.corrections.rescale(mask, min(max(factor, least), _MOST_CORRECTION) / factor)
         self.slowdown.clear()
         self.refresh()
 

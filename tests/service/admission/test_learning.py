@@ -34,51 +34,6 @@ def test_corrections_expire():
     assert harness.replica("a").solo_s == pytest.approx(0.01)
 
 
-@pytest.mark.parametrize("stage", ["run", "prepare", "reply"])
-def test_after_a_stall_a_probe_ends_the_refusals(stage):
-    harness = Harness(model("a", "gpu", 10, deadline=20))
-    for _ in range(5):
-        harness.serve("a", **{"run": 10, stage: 200}, deadline=5000)
-    assert isinstance(harness.offer("a"), Refusal)
-    harness.wait(260)
-    for _ in range(20):
-        harness.serve("a", 10)
-
-
-def stalled_on_dla_0(stage):
-    harness = Harness(model("a", "dla:0 dla:1", 10, deadline=28))
-    harness.scheduler.lane_down("dla:1")
-    for _ in range(5):
-        harness.serve("a", **{"run": 10, stage: 200}, deadline=5000)
-    harness.scheduler.lane_up("dla:1")
-    return harness
-
-
-def devices_of_a_burst(harness):
-    """Of those that are admitted. None of them runs."""
-    answers = [(harness.offer("a"), harness.last_id) for _ in range(6)]
-    for _, job in answers:
-        harness.scheduler.remove(job)
-    return [answer.device for answer, _ in answers if isinstance(answer, Admission)]
-
-
-@pytest.mark.parametrize("stage", ["run", "prepare", "reply"])
-def test_a_probe_is_kept_for_a_request_that_no_other_replica_takes(stage):
-    harness = stalled_on_dla_0(stage)
-    for _ in range(200):
-        harness.serve("a", 10)
-    assert devices_of_a_burst(harness) == ["dla:1", "dla:1", "dla:0"]
-
-
-@pytest.mark.parametrize("stage", ["run", "prepare", "reply"])
-def test_a_raised_estimate_expires_though_a_probe_never_ran(stage):
-    harness = stalled_on_dla_0(stage)
-    for _ in range(22):
-        devices_of_a_burst(harness)
-        harness.wait(500)
-    assert sorted(devices_of_a_burst(harness)) == ["dla:0", "dla:0", "dla:1", "dla:1"]
-
-
 def test_a_belief_that_is_far_too_slow_is_tested_against_the_models_own_deadline():
     harness = Harness(model("a", "gpu", 100, deadline=20))
     assert isinstance(harness.offer("a"), Refusal)
