@@ -20,7 +20,7 @@ WITH_DATA = [
     "start",
     "dashboard_cost",
 ]
-WITH_DATA += ["front", "accuracy", "contention_curve"]
+WITH_DATA += ["front", "busy_host", "accuracy", "contention_curve"]
 WITHOUT_DATA = ["simulated_admission", "decision_time", "fleet", "soak", "reloads"]
 ON_A_GPU = ["gpu_engine", "gpu_server", "gpu_contention"]
 
