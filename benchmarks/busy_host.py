@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from benchmarks.clients import Message, answered_per_second, closed_loop
+from benchmarks.clients import Message, answered_per_second, closed_loop, on_time_per_second
 from benchmarks.common import argument_parser, coco_images, machine
 from benchmarks.flood import flood
 from benchmarks.replaying import messages_for, replaying, yolo_table
@@ -43,8 +43,7 @@ def busy_loops(nicenesses: tuple[int, ...], prefix: list[str]) -> Iterator[None]
 def goodput(server: Server, messages: list[Message], offered_per_second: float) -> float:
     time.sleep(1)  # for the last flood to be over
     replies = flood(server.url, messages, offered_per_second, SECONDS, DEADLINE_MS / 1000)
-    on_time = [each for each in replies if each.status == 200 and each.latency_s <= DEADLINE_MS / 1000]
-    return sum(each.at <= SECONDS for each in on_time) / SECONDS
+    return on_time_per_second(replies, DEADLINE_MS / 1000, SECONDS)
 
 
 def main() -> int:

@@ -125,5 +125,12 @@ def answered_per_second(replies: Sequence[Reply], seconds: float) -> float:
     return sum(reply.status == 200 for reply in replies) / seconds
 
 
+def on_time_per_second(replies: Sequence[Reply], deadline_s: float, seconds: float) -> float:
+    """Without those that came after the run, as a flood's last ones do."""
+    return answered_per_second(
+        [each for each in replies if each.latency_s <= deadline_s and each.at <= seconds], seconds
+    )
+
+
 def percentile_ms(replies: Sequence[Reply], percent: int) -> float:
     return 1000 * nearest_rank(sorted(reply.latency_s for reply in replies), percent)

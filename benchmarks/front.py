@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.clients import Message, answered_per_second, closed_loop
+from benchmarks.clients import Message, answered_per_second, closed_loop, on_time_per_second
 from benchmarks.common import argument_parser, coco_images, machine, nv12_frame, own_cpu_seconds, verdict
 from benchmarks.replaying import messages_for, replaying, yolo_table
 from tests.servers import ROOT
@@ -80,8 +80,7 @@ def storm(data: Path, jpeg: bytes) -> None:
         before = answered_per_second(closed_loop(server.url, messages_for([jpeg]), 4, 3), 3)
         replies = closed_loop(server.url, messages, STORM_CLIENTS, STORM_SECONDS)
         capacity = (before + answered_per_second(closed_loop(server.url, messages_for([jpeg]), 4, 3), 3)) / 2
-    on_time = [reply for reply in replies if reply.latency_s <= STORM_DEADLINE_MS / 1000]
-    goodput = answered_per_second(on_time, STORM_SECONDS)
+    goodput = on_time_per_second(replies, STORM_DEADLINE_MS / 1000, STORM_SECONDS)
     print(
         f"{STORM_CLIENTS} clients that retry at once: {goodput:.0f} on time a second, of "
         f"{answered_per_second(replies, STORM_SECONDS):.0f} answered and {len(replies) / STORM_SECONDS:.0f} sent. "

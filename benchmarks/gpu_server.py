@@ -21,7 +21,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import baseline
-from benchmarks.clients import Message, Reply, closed_loop, percentile_ms
+from benchmarks.clients import Message, Reply, closed_loop, on_time_per_second, percentile_ms
 from benchmarks.common import (
     argument_parser,
     coco_images,
@@ -135,8 +135,8 @@ def overload(server: Server, pool: Executor, messages: list[Message], per_second
             probe = prober.submit(probe_s, server)
             replies, busy = together(pool, flood, *arguments)
         front = (own_cpu_seconds(server.process.pid) - before) / SECONDS
-        on_time = [each for each in replies if each.status == 200 and each.latency_s <= DEADLINE_MS / 1000]
-        goodput = sum(each.at <= SECONDS for each in on_time) / SECONDS
+        goodput = on_time_per_second(replies, DEADLINE_MS / 1000, SECONDS)
+        late = sum(each.status == 200 and each.latency_s > DEADLINE_MS / 1000 for each in replies)
         target = f" Target 85% {verdict(goodput >= 0.85 * per_second)}." if load == LOADS[-1] else ""
         statuses = dict(Counter(each.status for each in replies))
         sent = len(replies) - statuses.get(UNSENT, 0)
@@ -144,7 +144,7 @@ def overload(server: Server, pool: Executor, messages: list[Message], per_second
         print(
             f"  {load:>4}x: {len(replies) / SECONDS:.0f} offered, {sent / SECONDS:.0f} sent and {goodput:.0f} on time "
             f"a second, {goodput / per_second:.0%} of capacity.{target} {statuses}, "
-            f"{statuses.get(200, 0) - len(on_time)} of them late; "
+            f"{late} of them late; "
             f"the median refusal took {statistics.median(refusals_ms):.0f} ms, "
             f"and the slowest probe {1000 * probe.result():.0f} ms; front {front:.0%}, generator {busy:.0%}",
             flush=True,
