@@ -56,10 +56,14 @@ def device_limit(build_config: BuildConfig, home: Path, timing_cache: Path | Non
     from engines.builds.store import Store
 
     store, board = Store(home / "store"), read_board().build_identity()
-    if timing_cache:
+    stored_timings = timing_cache_path(store, {**board, **toolchain("gpu")})
+    if timing_cache and timing_cache.exists():
         store.root.mkdir()
-        shutil.copyfile(timing_cache, timing_cache_path(store, {**board, **toolchain("gpu")}))
-    with open_engine(build_artifact(build_config, "gpu", store, lambda _: None, board), Device("gpu"), slots=2) as gpu:
+        shutil.copyfile(timing_cache, stored_timings)
+    artifact = build_artifact(build_config, "gpu", store, lambda _: None, board)
+    if timing_cache:
+        shutil.copyfile(stored_timings, timing_cache)
+    with open_engine(artifact, Device("gpu"), slots=2) as gpu:
         for slot in gpu.slots:
             slot.score_floor = 0.0  # as for a usual frame: the shortlist is enough
             gpu.run(slot)
@@ -153,7 +157,7 @@ def overload(server: Server, pool: Executor, messages: list[Message], per_second
 
 def main() -> int:
     parser = argument_parser(__doc__)
-    parser.add_argument("--timing-cache", type=Path, help="TensorRT's timings; without them the build takes minutes")
+    parser.add_argument("--timing-cache", type=Path, help="keeps TensorRT's timings, which take minutes")
     arguments = parser.parse_args()
     files, golden = coco_images(arguments.data), reference_boxes(arguments.data)
     jpegs, model = list(files.values()), arguments.data / "models" / "yolov5n.onnx"
@@ -173,6 +177,8 @@ def main() -> int:
                 served = capacity(server, pool, messages_for(bodies, query=f"?{query}"), limit, target)
                 hurried = messages_for(bodies, query=f"?deadline_ms={DEADLINE_MS}&{query}")
                 overload(server, pool, hurried, len(served) / SECONDS)
+            if server.lanes()["gpu"]["restarts"]:
+                sys.exit(f"The lane failed:\n{server.log}")
     agreement = agreement_of(served, [golden[name] for name in files], pixels=2, score=0.03)
     print(f"The JPEGs' boxes against the reference: {agreement}")
     return 0 if agreement.found >= 0.97 else 1

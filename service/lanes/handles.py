@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from engines.core.payloads import Bytes, EncodedImage, Options, Payload, RawFrame, Tensors
-from service.processes.shared_memory import Region, SharedReader
+from service.processes.shared_memory import Region
+from service.processes.shared_reader import SharedReader
 
 Handle = tuple[Any, ...]  # plain values, which pickle several times as fast as objects; the first names the kind
 

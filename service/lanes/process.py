@@ -16,7 +16,7 @@ from service.lanes.progress import ProgressWriter
 from service.lanes.watchdog import Watchdog, fail
 from service.lanes.worker import Worker
 from service.processes.channel import Channel
-from service.processes.shared_memory import SharedReader
+from service.processes.shared_reader import SharedReader
 
 log = logging.getLogger("abreast")
 

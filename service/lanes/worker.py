@@ -34,7 +34,7 @@ from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, Progress
 from service.lanes.watchdog import Watchdog
 from service.lanes.work_queue import WorkItem, WorkQueue
 from service.processes.channel import Channel
-from service.processes.shared_memory import SharedReader
+from service.processes.shared_reader import SharedReader
 
 log = logging.getLogger("abreast")
 

@@ -100,21 +100,3 @@ class SharedPool:
         os.ftruncate(self.fd, size)
         self._mapping = mmap.mmap(self.fd, size)
         self._whole = memoryview(self._mapping)
-
-
-class SharedReader:
-    """A child's side, for any of its threads. It cannot write."""
-
-    def __init__(self, fd: int) -> None:
-        os.set_inheritable(fd, False)
-        self._fd = fd
-        self._whole = self._map()
-
-    def view(self, region: Region) -> memoryview:
-        (offset, size), whole = region, self._whole
-        if offset + size > len(whole):
-            whole = self._whole = self._map()
-        return whole[offset : offset + size]
-
-    def _map(self) -> memoryview:
-        return memoryview(mmap.mmap(self._fd, 0, access=mmap.ACCESS_READ))

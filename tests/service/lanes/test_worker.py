@@ -19,7 +19,8 @@ from service.lanes.models import LoadedModel
 from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressReader, ProgressWriter
 from service.lanes.worker import Worker
 from service.processes.channel import Channel, MessageDecoder
-from service.processes.shared_memory import SharedPool, SharedReader
+from service.processes.shared_memory import SharedPool
+from service.processes.shared_reader import SharedReader
 
 RUN_S = 0.02
 

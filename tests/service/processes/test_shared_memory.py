@@ -1,8 +1,13 @@
+import multiprocessing
 import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
-from service.processes.shared_memory import SharedPool, SharedReader
+from service.processes.shared_memory import SharedPool
+from service.processes.shared_reader import SharedReader
 
 MEGABYTE = 1 << 20
 
@@ -26,6 +31,34 @@ def test_buffers_in_use_never_overlap_and_a_reader_follows_the_file_as_it_grows(
     for value, (buffer, size) in enumerate(zip(buffers, sizes, strict=True)):
         view = reader.view(buffer.region_of(buffer.view))
         assert view.readonly and bytes(view) == bytes([value]) * size
+
+
+def read_while_the_file_grows():
+    """The values that six threads found in its last byte."""
+    sys.setswitchinterval(1e-5)
+    pool = SharedPool()
+    reader, end, is_growing = SharedReader(pool.fd), 0, True
+
+    def follow():
+        values = set()
+        while is_growing:
+            if end:
+                values.add(reader.view((end, 1))[0])
+        return values
+
+    with ThreadPoolExecutor(6) as threads:
+        followers = [threads.submit(follow) for _ in range(6)]
+        for offset in range(64 * MEGABYTE, 66 * MEGABYTE, 4096):
+            os.pwrite(pool.fd, b"\x07", offset)
+            end = offset
+            time.sleep(0.0002)
+        is_growing = False
+    return set().union(*(each.result() for each in followers))
+
+
+def test_many_threads_can_follow_the_file_at_once():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # a failure is a segmentation fault
+        assert process.submit(read_while_the_file_grows).result() == {7}
 
 
 def test_a_part_is_found_only_in_its_own_buffer(pool):
