@@ -131,6 +131,7 @@ class Scheduler:
         """The job has left the device, after `run_s` on it."""
         job = self._jobs.get(id)
         if job is None:
+            self._displaced.pop(id, None)  # its lane had granted it already
             return
         self.started(id, at - run_s)
         self._forget(job, at)

@@ -55,12 +55,14 @@ def test_a_full_queue_gives_way_to_higher_priority():
     assert harness.scheduler.decide()[:2] == ([urgent], [last])
 
 
-@pytest.mark.parametrize(("method", "subject"), [("cancel", 1), ("remove", 1), ("lane_down", "gpu")])
-def test_a_displaced_job_that_ends_otherwise_is_not_dropped_as_well(method, subject):
+@pytest.mark.parametrize(
+    ("method", "arguments"), [("cancel", [1]), ("remove", [1]), ("lane_down", ["gpu"]), ("finished", [1, 0.0, 0.001])]
+)
+def test_a_displaced_job_that_ends_otherwise_is_not_dropped_as_well(method, arguments):
     harness = Harness(model("a", "gpu", 1), max_queue=1)
     harness.admit("a")
     harness.admit("a", priority=1)
-    getattr(harness.scheduler, method)(subject)
+    getattr(harness.scheduler, method)(*arguments)
     assert harness.scheduler.decide().drops == []
 
 
