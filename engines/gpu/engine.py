@@ -35,19 +35,22 @@ class _Run:
         self.shortlist = Shortlist(*picked) if picked else None
         self.slot = Slot(self.inputs.buffers, self.outputs.buffers)
         self.graph: CudaGraph | None = None
-        self._stream = stream.handle
+        self._stream = stream
         self._context = network.create_context(self.inputs.addresses | self.outputs.addresses | self.picked.addresses)
         self.copied, self.done = stream.create_event(), stream.create_event()
         cleanup.callback(self._close)
 
     def enqueue(self) -> None:
+        """The network and the copy of its results. Each call gives up the GIL, so the graph has both."""
         if self.graph is not None:
             self.graph.launch()
-        elif not self._context.execute_async_v3(self._stream):
+            return
+        if not self._context.execute_async_v3(self._stream.handle):
             raise CudaError(f"TensorRT cannot start a run: {summarize(take_messages())}")
+        self._stream.download(self.outputs if self.shortlist is None else self.picked)
 
     def record_graph(self) -> None:
-        self.graph = CudaGraph(self._stream, self.enqueue)
+        self.graph = CudaGraph(self._stream.handle, self.enqueue)
 
     def _close(self) -> None:
         if self.graph is not None:
@@ -102,7 +105,6 @@ class GpuEngine(Engine):
             self._copies.record(run.copied)
             self._compute.follow(run.copied)
             run.enqueue()
-            self._compute.download(run.outputs if run.shortlist is None else run.picked)
             self._compute.record(run.done)
         self._submitted.append(slot)
 

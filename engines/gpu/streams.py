@@ -31,7 +31,8 @@ class Stream:
         self._stream.wait_for_event(event)
 
     def wait(self, event: Any) -> None:
-        event.synchronize()
+        if not event.query():  # unlike a wait, it keeps the GIL, which a lane that is behind would be slow to get back
+            event.synchronize()
 
     def synchronize(self) -> None:
         self._stream.synchronize()

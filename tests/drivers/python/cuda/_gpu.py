@@ -39,6 +39,7 @@ fault = None
 copied_bytes = {"to_device": 0, "to_host": 0}
 _handles = itertools.count(1 << 40, 1 << 32)  # far apart, and no address that the host could read
 _runs = itertools.count(1)
+_queries = itertools.count()
 
 
 def is_present():
@@ -187,6 +188,12 @@ class Event(Resource):
     def synchronize(self):
         if self.stream is not None:
             self.stream.complete(self.position)
+
+    def query(self):
+        """Every other query finds that the work has ended meanwhile."""
+        if next(_queries) % 2:
+            self.synchronize()
+        return self.stream is None or self.stream.completed >= self.position
 
 
 class Graph(Resource):

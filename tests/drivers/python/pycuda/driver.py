@@ -131,6 +131,10 @@ class Event(_gpu.Owner):
         return self
 
     @_reports_errors
+    def query(self):
+        return self._resource.use().query()
+
+    @_reports_errors
     def synchronize(self):
         self._resource.use().synchronize()
         return self
