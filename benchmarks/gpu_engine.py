@@ -173,6 +173,16 @@ def compare_device(engine: GpuEngine, same: PlainEngine, stock: PlainEngine, run
         print(f"  Abreast over bare replay of the same engine, {how}: {times[ours] / times[bare]:.3f}x")
 
 
+def time_opening(artifact: Artifact, rounds: int) -> None:
+    """A reload keeps the GPU from starting jobs for this long."""
+    opened: list[GpuEngine] = []
+    steps = {"open": lambda: opened.append(GpuEngine(artifact, slots=4)), "close": lambda: opened.pop().close()}
+    times = median_ms(steps, rounds)
+    print(
+        f"\nBeside an open engine, another takes {times['open']:.0f} ms to open and {times['close']:.0f} ms to close."
+    )
+
+
 def measure(arguments: argparse.Namespace, folder: Path) -> bool:
     identity = gpu_identity()
     print(f"{identity['name']}, TensorRT {identity['tensorrt']}; YOLOv5n in FP16; one host thread; wall time.")
@@ -202,6 +212,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
             same.host[name][...] = pixels.blocks[0]
             same.infer(name)
             compare_device(engine, same, stock, arguments.runs, arguments.rounds)
+            time_opening(artifact, arguments.rounds)
     finally:
         context.pop()
     return is_right
