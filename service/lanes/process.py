@@ -1,5 +1,6 @@
 """The main function of a lane's process."""
 
+import faulthandler
 import gc
 import logging
 import sys
@@ -26,6 +27,8 @@ _SWITCH_INTERVAL_S = 0.0005  # the default, 5 ms, could keep the device's thread
 def main(channel: Channel) -> None:
     spec: LaneSpec = channel.receive()
     configure_logging(spec.log_format)
+    if spec.log_format == "text":  # it cannot write JSON
+        faulthandler.enable()  # after a crash in a driver or a decoder, the log says where each thread was
     keep_large_buffers()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     threading.excepthook = lambda crash: _die(channel, crash.exc_value)

@@ -1,6 +1,7 @@
 """Lanes that die, hang and fail, and a server that is told to stop: real processes on the stand-ins."""
 
 import os
+import resource
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -147,6 +148,14 @@ def test_a_lane_may_die_holding_jobs_whose_clients_have_left(server, inject, poo
     assert_error(staying.result(), 503, "lane_down")
     assert wait_for_restart(server, "dla:1", before)["queue_depth"] == 0
     assert "Traceback" not in server.log
+
+
+def test_the_log_says_where_a_lane_was_when_it_crashed(server):
+    before, earlier = server.lanes()["dla:1"], len(server.log)
+    resource.prlimit(before["pid"], resource.RLIMIT_CORE, (0, 0))
+    os.kill(before["pid"], signal.SIGSEGV)
+    assert "signal 11" in wait_for_restart(server, "dla:1", before)["last_error"]
+    assert 'service/lanes/watchdog.py", line' in server.log[earlier:]
 
 
 def test_a_frozen_lane_is_replaced(server):
