@@ -3,7 +3,6 @@
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Final, Literal
 
 import numpy as np
@@ -58,16 +57,14 @@ OTHER_FILES = [
 ]
 
 
-@dataclass(slots=True)
 class ImageHeader:
     """The size is the stored one: an EXIF orientation may still swap the sides."""
 
-    format: ImageFormat
-    width: int
-    height: int
+    def __init__(self, image_format: ImageFormat, width: int, height: int) -> None:
+        self.format: ImageFormat = image_format
+        self.width, self.height = width, height
 
 
-@dataclass(slots=True)
 class JpegHeader(ImageHeader):
     components: int
     orientation: int  # as in EXIF; 1 is upright
@@ -154,10 +151,12 @@ def _read_jpeg(data: Bytes) -> JpegHeader:
             "This JPEG is lossless, arithmetic-coded or deeper than 8 bits. Save it as an ordinary JPEG or a PNG.",
             "unsupported_image",
         )
-    single_scan = coding in JPEG_SEQUENTIAL and data[start + 2] == components
-    return JpegHeader(
-        "jpeg", width, height, components, orientation or 1, offset, start - 2, single_scan, has_restarts, filler
-    )
+    header = JpegHeader("jpeg", width, height)
+    header.components, header.orientation = components, orientation or 1
+    header.scan_start, header.scan_marker = offset, start - 2
+    header.single_scan = coding in JPEG_SEQUENTIAL and data[start + 2] == components
+    header.has_restarts, header.filler = has_restarts, filler
+    return header
 
 
 def exif_orientation(exif: bytes) -> int:

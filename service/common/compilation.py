@@ -44,12 +44,13 @@ _INTERPRETED = {"service.admission.interface", "service.admission.curve", "servi
 _GROUP = "service.compiled"
 _LIBRARY = f"{_GROUP}__mypyc"  # which each compiled module imports
 _SUFFIX = importlib.machinery.EXTENSION_SUFFIXES[0]
+_DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"]  # a request finds the tables of jumps out of the cache
 _SETUP = f"""
 import sys, mypyc.build, setuptools
 options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", *sys.argv[1:]]
 modules = mypyc.build.mypycify(options, opt_level="2", debug_level="0", group_name="{_GROUP}")
 for module in modules:
-    module.extra_compile_args = [*module.extra_compile_args, "-ffp-contract=off", "-w"]
+    module.extra_compile_args = [*module.extra_compile_args, "-ffp-contract=off", "-w", *{_DIRECT_CALLS}]
 setuptools.setup(ext_modules=modules, packages=[], script_args=["-q", "build_ext", "--build-lib", "built"])
 """
 
