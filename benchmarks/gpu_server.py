@@ -62,7 +62,10 @@ def device_limit(build_config: BuildConfig, home: Path, timing_cache: Path | Non
         shutil.copyfile(timing_cache, stored_timings)
     artifact = build_artifact(build_config, "gpu", store, lambda _: None, board)
     if timing_cache:
-        shutil.copyfile(stored_timings, timing_cache)
+        try:
+            shutil.copyfile(stored_timings, timing_cache)
+        except OSError as error:
+            print(f"The new timings are not kept: {error}", file=sys.stderr)
     with open_engine(artifact, Device("gpu"), slots=2) as gpu:
         for slot in gpu.slots:
             slot.score_floor = 0.0  # as for a usual frame: the shortlist is enough

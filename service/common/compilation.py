@@ -44,7 +44,7 @@ _INTERPRETED = {"service.admission.interface", "service.admission.curve", "servi
 _GROUP = "service.compiled"
 _LIBRARY = f"{_GROUP}__mypyc"  # which each compiled module imports
 _SUFFIX = importlib.machinery.EXTENSION_SUFFIXES[0]
-_DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"]  # a request finds the tables of jumps out of the cache
+_DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"]  # no jump tables, which each request would find cold
 _SETUP = f"""
 import sys, mypyc.build, setuptools
 options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", *sys.argv[1:]]
