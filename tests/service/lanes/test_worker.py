@@ -190,8 +190,12 @@ def test_a_job_whose_permit_is_revoked_waits_for_its_grant(lane):
 
 def test_an_urgent_job_waits_for_three_permitted_ones_at_most(lane):
     lane.model.run_s = 1000  # so that the device's thread queues a second job
-    for id in range(6):
+    lane.offer(0, "slow", permitted=True)  # a device that knew of no second job would only wait for the first
+    for id in range(1, 6):
         lane.offer(id, f"job {id}", permitted=True)
+    lane.offer(9, "sign", Drop(9))
+    lane.hear(Skipped, 9)
+    lane.may_end["slow"].set()
     lane.hear(QUEUED, 1)
     lane.hear(PREPARED, 5)
     lane.run(6, "urgent", priority=1)
@@ -199,7 +203,7 @@ def test_an_urgent_job_waits_for_three_permitted_ones_at_most(lane):
     for _ in range(7):
         lane.runs.put(RUN_S)
     lane.hear(Done, 5)
-    assert lane.submitted == ["job 0", "job 1", "job 2", "urgent", "job 3", "job 4", "job 5"]
+    assert lane.submitted == ["slow", "job 1", "job 2", "urgent", "job 3", "job 4", "job 5"]
 
 
 def test_only_the_most_urgent_of_a_deep_queue_are_decoded_before_their_grant(lane):
