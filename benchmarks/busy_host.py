@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from benchmarks.clients import Message, answered_per_second, closed_loop, on_time_per_second
-from benchmarks.common import argument_parser, coco_images, machine
+from benchmarks.common import argument_parser, coco_images, machine, split_cores
 from benchmarks.flood import flood
 from benchmarks.replaying import messages_for, replaying, yolo_table
 from tests.servers import Server
@@ -50,9 +50,7 @@ def main() -> int:
     data = argument_parser(__doc__).parse_args().data
     images = list(coco_images(data).values())
     print(f"{machine()}; YOLOv5n on stand-ins; Poisson arrivals for {SECONDS} s with a deadline of {DEADLINE_MS} ms")
-    server_core, client_core, *_ = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {client_core})
-    on_server_core = ["taskset", "--cpu-list", str(server_core)]
+    _, on_server_core = split_cores(own=1)
     hurried, shares = messages_for(images, query=f"?deadline_ms={DEADLINE_MS}"), defaultdict(list)
     with replaying(yolo_table(data, "yolo", "dla"), images, replay_ms=20, prefix=on_server_core) as server:
         capacity = answered_per_second(closed_loop(server.url, messages_for(images), 8, SECONDS), SECONDS)

@@ -7,6 +7,7 @@ import platform
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -89,6 +90,14 @@ def resident_mb(pid: int) -> float:
 
 def open_files(pid: int) -> int:
     return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+
+
+def split_cores(own: Literal[0, 1]) -> tuple[int, list[str]]:
+    """Keeps this process to one of its first two cores. Returns that, and a prefix that runs a command on the other."""
+    cores = sorted(os.sched_getaffinity(0))
+    own_core, other_core = cores[own], cores[1 - own]
+    os.sched_setaffinity(0, {own_core})
+    return own_core, ["taskset", "--cpu-list", str(other_core)]
 
 
 def pin(pid: int, core: int) -> None:

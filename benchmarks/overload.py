@@ -6,12 +6,11 @@ The lane has one core. The load generator and the front share another. One case 
 stand-in DLA core that replays recorded outputs after 20 ms.
 """
 
-import os
 import statistics
 import sys
 
 from benchmarks.clients import answered_per_second, closed_loop
-from benchmarks.common import argument_parser, coco_images, machine, pin, verdict
+from benchmarks.common import argument_parser, coco_images, machine, pin, split_cores, verdict
 from benchmarks.replaying import CACHE, messages_for, replaying, yolo_table
 from service.common.percentiles import nearest_rank
 from service.tools.bench.load import run_load
@@ -52,9 +51,7 @@ def main() -> int:
     data = argument_parser(__doc__).parse_args().data
     images = list(coco_images(data).values())
     print(f"{machine()}; YOLOv5n; Poisson arrivals at {OVERLOAD}x capacity for {SECONDS} s")
-    front_core, lane_core, *_ = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {front_core})
-    on_lane_core = ["taskset", "--cpu-list", str(lane_core)]
+    front_core, on_lane_core = split_cores(own=0)
     with serving(config=yolo_table(data, "yolo", "cpu"), env={"ABREAST_HOME": CACHE}, prefix=on_lane_core) as server:
         overload("A CPU lane", server, images, front_core)
     with replaying(yolo_table(data, "yolo", "dla:0"), images, replay_ms=20, prefix=on_lane_core) as server:
