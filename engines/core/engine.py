@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TypeVar
@@ -30,6 +31,7 @@ class Slot:
     inputs: dict[str, TensorBuffer]
     outputs: dict[str, TensorBuffer]
     score_floor: float = -math.inf  # set with the inputs: rows that score no more than this will not be read
+    segment: int = 0  # which of the plan's segments `submit` runs
     shortlist: Shortlist | None = None  # where `wait` sets it, it replaces the outputs, which are then stale
 
 
@@ -37,7 +39,8 @@ class Engine(ABC):
     """One built model on one device. One thread at a time calls its methods: for the GPU, the one that made it."""
 
     slots: list[Slot]
-    queue_depth: int  # how many slots may be submitted and not yet waited for
+    queue_depth: int  # how many runs may be submitted and not yet waited for
+    max_batch: int = 1  # how many slots one run may have
 
     @abstractmethod
     def submit(self, slot: Slot) -> None:
@@ -50,6 +53,11 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees everything, unless a fault has made that unsafe. The slots' memory is gone afterwards."""
+
+    def submit_batch(self, slots: Sequence[Slot]) -> None:
+        """Queues one run of up to `max_batch` slots. A `wait` for the first of them gives all their outputs."""
+        (slot,) = slots
+        self.submit(slot)
 
     def run(self, slot: Slot) -> None:
         self.submit(slot)

@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field, ValidationError, field_validator, model_v
 
 from engines.core.payloads import Options, PixelFormat
 from engines.core.plan import Record
-from service.config.schema import AnyCase, DeadlineMs, LimitsConfig, Priority
+from service.config.fields import DeadlineMs, Priority
+from service.config.schema import AnyCase, LimitsConfig
 from service.config.validation import describe_validation_error
 from service.models.registry import ServedModel
 from service.runtime.errors import RequestError

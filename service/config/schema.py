@@ -4,49 +4,22 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from engines.core.devices import Device
 from engines.core.plan import AnyCase as AnyCase
 from engines.core.plan import BuildConfig, OutputForm, Positive, Precision, Preprocess, Record, Side, TaskName
 from service.admission.interface import Policy
+from service.config.cameras import CameraConfig, check_cameras
+from service.config.fields import Count, DeadlineMs, DeviceName, OneOrMany, Priority, UserPath
 from service.config.labels import count_labels
+from service.config.mqtt import MqttConfig
+from service.config.pipelines import PipelineConfig, check_pipelines
 from service.config.validation import suggest
 
 MEGABYTE = 1 << 20
-LOWEST_PRIORITY = 1000
+MOST_BATCH = 256
 _ROUTE_ENDING = re.compile(r"/(infer|ready|versions/[^/]+)$")  # KServe's routes would take it for their own
-
-
-def _relative_to_file(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    if "\0" in str(path):
-        raise ValueError("a path cannot hold a NUL character")
-    return folder / (Path.home() / Path(*path.parts[1:]) if path.parts[:1] == ("~",) else path)
-
-
-def _device(value: object) -> Device:
-    return value if isinstance(value, Device) else Device.parse(str(value))
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-UserPath = Annotated[Path, AfterValidator(_relative_to_file)]
-DeviceName = Annotated[Device, PlainValidator(_device)]
-OneOrMany = BeforeValidator(_listed)
-Count = Annotated[int, Field(gt=0)]
-Priority = Annotated[int, Field(ge=1, le=LOWEST_PRIORITY)]
-DeadlineMs = Annotated[float, Field(gt=0, le=3_600_000, allow_inf_nan=False)]
 
 
 class ServerConfig(Record):
@@ -92,6 +65,8 @@ class ModelConfig(Record):
     anchors: tuple[tuple[Positive, ...], ...] | None = None
     preprocess: Preprocess | None = None
     reduced_decode: bool = False
+    unsupported_on: Annotated[Literal["cpu", "gpu"], AnyCase] = "cpu"
+    max_batch: Annotated[int, Field(ge=1, le=MOST_BATCH)] | None = None
     deadline_ms: DeadlineMs | None = None
     priority: Priority = 2
     max_slowdown: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
@@ -139,18 +114,26 @@ class Config(Record):
     admission: AdmissionConfig = AdmissionConfig()
     deepstack: DeepStackConfig = DeepStackConfig()
     models: dict[str, ModelConfig] = Field(default_factory=dict)
+    pipelines: dict[str, PipelineConfig] = Field(default_factory=dict)
+    cameras: dict[str, CameraConfig] = Field(default_factory=dict)
+    mqtt: MqttConfig | None = None
 
-    @field_validator("models")
+    @field_validator("models", "pipelines")
     @classmethod
-    def _names_fit_a_url(cls, models: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
-        for name in models:
+    def _names_fit_a_url(cls, tables: dict[str, Any]) -> dict[str, Any]:
+        for name in tables:
             if name.strip(" ./") != name or not name or not name.isprintable() or _ROUTE_ENDING.search(name):
-                raise ValueError(f"{name!r} cannot stand in a URL. Give the model a name such as yolo")
-        return models
+                raise ValueError(f"{name!r} cannot stand in a URL. Give it a name such as yolo")
+        return tables
 
     @model_validator(mode="after")
-    def _deepstack_model_exists(self) -> "Config":
-        name = self.deepstack.model
-        if name is not None and self.models and name not in self.models:
-            raise ValueError(f"deepstack.model: no model is named {name!r}. {suggest(name, self.models)}")
+    def _named_models_exist(self) -> "Config":
+        """A file with no models is checked again once the command line or the defaults have added some."""
+        if not self.models:
+            return self
+        check_pipelines(self.pipelines, self.models)
+        served = [*self.models, *self.pipelines]
+        if (name := self.deepstack.model) is not None and name not in served:
+            raise ValueError(f"deepstack.model: no model is named {name!r}. {suggest(name, served)}")
+        check_cameras(self.cameras, served)
         return self

@@ -11,7 +11,7 @@ from engines.core.errors import InputError
 from engines.core.payloads import EncodedImage, Options, Payload, RawFrame, Tensors
 from engines.images.checks import check_payload
 from engines.images.header import decoded_bytes, read_header
-from service.config.schema import LOWEST_PRIORITY
+from service.config.fields import LOWEST_PRIORITY
 from service.lanes.handles import handle_of, pack_options
 from service.models.registry import ServedModel
 from service.runtime.budget import MemoryClaim

@@ -13,7 +13,8 @@ from engines.core.errors import AbreastError, InputError
 from engines.core.plan import Record
 from engines.images.folders import image_files
 from engines.images.header import read_header
-from service.config.schema import AnyCase, DeadlineMs, Priority
+from service.config.fields import DeadlineMs, Priority
+from service.config.schema import AnyCase
 from service.config.validation import describe_validation_error
 
 MOST_REQUESTS = 1_000_000

@@ -7,7 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from engines.core.devices import Device
 from engines.core.plan import Record
-from service.config.schema import AdmissionConfig, AnyCase, Count, DeadlineMs, DeviceName, OneOrMany, Priority
+from service.config.fields import Count, DeadlineMs, DeviceName, OneOrMany, Priority
+from service.config.schema import AdmissionConfig, AnyCase
 from service.config.toml_files import read_toml
 from service.config.validation import suggest
 from service.tools.simulator.world import AS_THE_SERVER
