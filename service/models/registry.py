@@ -36,6 +36,10 @@ class ServedModel:
         """The first replica's. They all agree on the task, the inputs and the results."""
         return self.placements[0].artifact.plan
 
+    @cached_property
+    def priority(self) -> int:
+        return self.config.priority
+
     @property
     def task(self) -> Task:
         return TASKS[self.plan.task]

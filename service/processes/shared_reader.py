@@ -13,6 +13,8 @@ from service.processes.shared_memory import Region
 class SharedReader:
     """For any of its threads. It cannot write."""
 
+    _access = mmap.ACCESS_READ
+
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self._fd = fd
@@ -25,4 +27,10 @@ class SharedReader:
         return whole[offset : offset + size]
 
     def _map(self) -> memoryview:
-        return memoryview(mmap.mmap(self._fd, 0, access=mmap.ACCESS_READ))
+        return memoryview(mmap.mmap(self._fd, 0, access=self._access))
+
+
+class SharedWriter(SharedReader):
+    """A mapping of its own, for the regions that the parent has given the child to fill."""
+
+    _access = mmap.ACCESS_WRITE

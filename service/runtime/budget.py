@@ -84,6 +84,7 @@ class MemoryClaim:
         self._size = 0
         self._decode: tuple[_Decodes, int] | None = None
         self._buffers: list[SharedBuffer] = []
+        self._borrowed: list[tuple[SharedBuffer, Callable[[], None]]] = []
         self._written = 0
         self._users = 1
         self._displaced: RequestError | None = None
@@ -144,15 +145,28 @@ class MemoryClaim:
         self._written = 0
         return self._buffers[-1].view
 
+    def reserve(self, size: int) -> Region:
+        """A buffer for a lane to fill."""
+        self.hold(size)
+        self.new_buffer(size)
+        return self._buffers[-1].offset, size
+
+    def borrow(self, buffer: SharedBuffer, give_back: Callable[[], None]) -> None:
+        """Another's buffer of the pool, to `share` in place. `give_back` is called once no lane can read it."""
+        self._borrowed.append((buffer, give_back))
+
     def share(self, data: Bytes) -> Region:
         """Where a lane finds these bytes. They are copied only if they are not in one of this claim's buffers."""
         view = data if isinstance(data, memoryview) else memoryview(data)
         for buffer in self._buffers:
             if region := buffer.region_of(view):
                 return region
-        self.hold(len(view))
-        self.new_buffer(len(view))[:] = view
-        return self._buffers[-1].offset, len(view)
+        for buffer, _ in self._borrowed:
+            if region := buffer.region_of(view):
+                return region
+        reserved = self.reserve(len(view))
+        self._buffers[-1].view[:] = view
+        return reserved
 
     def lend(self) -> Callable[[], None]:
         """To one more user. Returns what that calls when it has done."""
@@ -166,6 +180,8 @@ class MemoryClaim:
             self._displaced = None
             while self._buffers:
                 self._budget.pool.release(self._buffers.pop())
+            while self._borrowed:
+                self._borrowed.pop()[1]()
 
     def give_way(self, refusal: RequestError) -> None:
         """It counts no more from here on, though a lane keeps its buffers until it has let go of the job."""

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -75,6 +75,7 @@ class Runtime:
         self.heat = Heat()
         self.ledger = Ledger()  # of each request to a known model
         self.ledger.listeners += [self.request_counts.count, lambda each: self.refusal_pacer.count_request(each.ended)]
+        self.on_switch: list[Callable[[], None]] = []  # called once started, and after each reload
         self._tasks = BackgroundTasks()
         self._retiring: set[asyncio.Task[None]] = set()
         self._closing = ExitStack()
@@ -106,6 +107,7 @@ class Runtime:
             self._tasks.start(chore)
         self.started, self.started_at = True, time.monotonic()
         self.has_started.set()
+        self._announce_switch()
 
     async def serve_models(self, config: Config) -> None:
         """Changes over to this configuration's models at one moment, or raises and changes nothing.
@@ -129,6 +131,7 @@ class Runtime:
             await asyncio.wait(retiring)  # they may hold the handles or the memory that were short
             self.costs.warm_up |= await self._lane_set.load(joining, labels)
         self._switch(config, joining, labels, profile)
+        self._announce_switch()
         if self._retiring:  # so that the caller finds them gone, unless a slow client keeps one
             await asyncio.wait(self._retiring, timeout=_USUAL_DRAIN_S)
 
@@ -211,6 +214,10 @@ class Runtime:
         for model in self.models.replace(models[name] for name in config.models):
             self._retiring.add(task := self._tasks.start(self._retire(model)))
             task.add_done_callback(self._retiring.discard)
+
+    def _announce_switch(self) -> None:
+        for listener in self.on_switch:
+            listener()
 
     async def _retire(self, model: ServedModel) -> None:
         await self.models.drain(model)

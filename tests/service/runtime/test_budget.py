@@ -49,3 +49,15 @@ def test_a_buffer_is_not_reused_while_a_lane_has_it(budget):
     assert MemoryClaim(budget, 2).share(b"others")[0] != offset
     give_back()
     assert MemoryClaim(budget, 2).share(b"others")[0] == offset
+
+
+def test_a_borrowed_buffer_is_shared_in_place_and_given_back_after_the_last_lane():
+    budget, returned = MemoryBudget(1), []
+    buffer, claim = budget.pool.acquire(100), MemoryClaim(budget, 1)
+    claim.borrow(buffer, lambda: returned.append(buffer))
+    assert claim.share(buffer.view[10:30]) == (buffer.offset + 10, 20)
+    lane_lets_go = claim.lend()
+    claim.release()
+    assert returned == []
+    lane_lets_go()
+    assert returned == [buffer]
