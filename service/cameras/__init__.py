@@ -1,0 +1,1 @@
+"""Cameras in, events out: sources, pacing, tracking and publishing."""
