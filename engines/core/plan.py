@@ -174,10 +174,24 @@ class MovedNode(Record):
     reason: str
 
 
-class Plan(Record):
-    """Stands in a folder beside the device's graph and, where there is one, the tail's.
+class Segment(Record):
+    """A part of a model that one device runs in one go. It reads the model's inputs and any earlier segment's outputs.
 
-    Both graphs have static shapes and compute in FP32; builders lower the precision.
+    A tensor that several DLA segments have is one buffer, so it has the same spec in each.
+    """
+
+    device: DeviceKind
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    macs: int = 0
+    traffic_bytes: int = 0  # estimated DRAM traffic of one run
+
+
+class Plan(Record):
+    """Stands in a folder beside its graphs: the device's, and those of the tail and of any other segments.
+
+    They have static shapes and compute in FP32; builders lower the precision.
+    Where there are `segments`, "the device" is all the DLA's together, less the tensors that only pass between those.
     """
 
     version: Literal[1] = 1
@@ -188,10 +202,12 @@ class Plan(Record):
     image: ImageInput | None  # None for the task "raw"
     model_inputs: tuple[TensorSpec, ...]  # what a caller supplies in place of an image
     channels_last: bool = False  # of an image among them
-    inputs: tuple[TensorSpec, ...]  # of the device's graph, as the device reads them; named as in model_inputs
+    inputs: tuple[TensorSpec, ...]  # of the device's graph, as the device reads them; model_inputs come first
     outputs: tuple[TensorSpec, ...]  # of the device's graph, as the device writes them
-    tail_inputs: tuple[str, ...] = ()  # names from outputs and model_inputs; empty where there is no tail
-    results: tuple[TensorSpec, ...]  # the tail's outputs, else the device's
+    tail_inputs: tuple[str, ...] = ()  # names from model_inputs and earlier outputs; empty where there is no tail
+    # Empty for one graph on the device and perhaps a tail. Else the DLA has the first and every second one.
+    segments: tuple[Segment, ...] = ()
+    results: tuple[TensorSpec, ...]  # the tail's outputs, else those of the other segments
     own_outputs: tuple[TensorSpec, ...] = ()  # the file's, where they are not the results; a side of -1 varies
     head: YoloHead | None = None
     grid: GridHead | None = None
@@ -213,6 +229,24 @@ class Plan(Record):
     total_macs: int = 0
     traffic_bytes: int = 0  # estimated DRAM traffic of one run on the device
 
+    def graph_file(self, index: int) -> str:
+        """Of the segment at this index."""
+        if index == 0:
+            return DEVICE_GRAPH_FILE
+        is_tail = self.tail_inputs and index >= len(self.segments) - 1
+        return TAIL_GRAPH_FILE if is_tail else f"segment-{index + 1}.onnx"
+
+    def device_segments(self) -> dict[int, Segment]:
+        """Those that the plan's own engine runs, by index. A plan without `segments` has one."""
+        whole = Segment(
+            device=self.target,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            macs=self.device_macs,
+            traffic_bytes=self.traffic_bytes,
+        )
+        return {index: each for index, each in enumerate(self.segments or (whole,)) if each.device == self.target}
+
     def save(self, folder: Path) -> None:
         (folder / PLAN_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
@@ -229,6 +263,7 @@ class Artifact(Record):
     plan_folder: Path | None = None  # the entry of the store that it was built from
     first_release_key: str | None = None
     sha256: str | None = None  # of the model's file
+    parts: dict[int, "Artifact"] = {}  # by index in plan.segments: each GPU segment, as a model of the task "raw"
 
     @property
     def key(self) -> str:

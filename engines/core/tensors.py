@@ -48,6 +48,10 @@ def size_bytes(spec: TensorSpec, row_pitch: int | None = None) -> int:
     return spec.shape[0] * block_count(spec) * spec.shape[2] * (row_pitch or row_bytes(spec))
 
 
+def has_padding(spec: TensorSpec) -> bool:
+    return size_bytes(spec) > math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+
+
 @dataclass(eq=False)
 class TensorBuffer:
     """A tensor in memory that an engine owns. Padding is zero in inputs and arbitrary in outputs."""
@@ -76,6 +80,13 @@ class TensorBuffer:
         row = self.row_pitch or row_bytes(self.spec)
         strides = (blocks * height * row, height * row, row, lanes * item, item)
         return np.ndarray((batch, blocks, height, width, lanes), self.spec.dtype, self.memory, strides=strides)
+
+    def zero_padding(self) -> None:
+        """Makes an output of a device fit to be an input, in place."""
+        _, _, _, width, lanes = self.blocks.shape
+        self.blocks[:, -1, :, :, self.spec.shape[1] % lanes or lanes :] = 0
+        rows = self.memory.reshape(-1, self.row_pitch or row_bytes(self.spec))
+        rows[:, width * lanes * self.blocks.itemsize :] = 0
 
     def read(self) -> Array:
         """A copy in the logical shape, with FP16 and scaled INT8 as FP32."""

@@ -1,7 +1,7 @@
 """A model's outputs after a run, as if the whole model had run on the device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class ModelOutputs:
     tail: Any  # the session that runs the layers after the cut, or None
     prepared: PreparedInput
     slot: Slot
+    computed: Mapping[str, Array] = field(default_factory=dict)  # by the CPU and GPU segments before the tail
 
     @property
     def image(self) -> FittedImage:
@@ -35,7 +36,7 @@ class ModelOutputs:
 
     def view(self, names: Sequence[str]) -> dict[str, Array]:
         """They may be flat, and share memory with the slot."""
-        buffers = [self.slot.outputs[name] for name in names] if self.tail is None else []
+        buffers = [self.slot.outputs[name] for name in names] if self.tail is None and not self.computed else []
         if buffers and all(_is_plain(buffer) for buffer in buffers):
             return {name: buffer.memory.view(np.float32) for name, buffer in zip(names, buffers, strict=True)}
         return self._read(list(names))
@@ -53,13 +54,13 @@ class ModelOutputs:
         """The outputs that the model's file has, by the session that computes them from the results."""
         results = self.read_all()
         names = [each.name for each in session.get_inputs()]
-        feed = {name: results[name] if name in results else self._tail_input(name) for name in names}
+        feed = {name: results[name] if name in results else self.tensor(name) for name in names}
         return self._run(session, [spec.name for spec in self.plan.own_outputs], feed)
 
     def _read(self, names: list[str]) -> dict[str, Array]:
         if self.tail is None:
-            return {name: self.slot.outputs[name].read() for name in names}
-        return self._run(self.tail, names, {name: self._tail_input(name) for name in self.plan.tail_inputs})
+            return {name: self.tensor(name) for name in names}
+        return self._run(self.tail, names, {name: self.tensor(name) for name in self.plan.tail_inputs})
 
     def _run(self, session: Any, names: list[str], feed: dict[str, Array]) -> dict[str, Array]:
         try:
@@ -67,9 +68,12 @@ class ModelOutputs:
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise run_failure(error, self.plan) from error
 
-    def _tail_input(self, name: str) -> Array:
+    def tensor(self, name: str) -> Array:
+        """An output of a segment that has run, or an input of the model. It shares no memory with the slot."""
         if name in self.slot.outputs:
             return self.slot.outputs[name].read()
+        if name in self.computed:
+            return self.computed[name]
         if isinstance(self.prepared, Tensors):
             array = self.prepared.arrays[name]
             return array.astype(np.float32) if array.dtype == np.float16 else array

@@ -1,8 +1,9 @@
 """Everything around an engine's run: from a request's payload to the slot, and from the slot to the result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
+from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
@@ -17,8 +18,12 @@ from engines.images.checks import check_payload
 from engines.images.compiled import choose_writer
 from engines.images.fitting import FittedImage, fit_payload
 from engines.images.inputs import pixels_of
+from engines.tasks.host_segments import HostSegments
 from engines.tasks.outputs import ModelOutputs, PreparedInput
 from engines.tasks.registry import TASKS
+
+PartRunners = Mapping[int, Callable[[Tensors], Tensors]]  # by index in the plan's segments, for each on the GPU
+NO_PARTS: PartRunners = MappingProxyType({})
 
 
 class Processor:
@@ -32,6 +37,8 @@ class Processor:
         writer_for = cache(partial(choose_writer, library, cast(ImageInput, plan.image)))
         self._writer_of = cache(lambda buffer: writer_for(buffer.spec))  # a spec is slow to hash
         self._tail = open_session(artifact.folder / TAIL_GRAPH_FILE) if plan.tail_inputs else None
+        self._host = HostSegments(artifact)
+        self._later_inputs = {spec.name for spec in plan.inputs} - {spec.name for spec in plan.model_inputs}
         self._postprocessor = TASKS[plan.task].postprocessor(plan, library)
 
     def prepare(self, payload: Payload) -> PreparedInput:
@@ -43,21 +50,42 @@ class Processor:
         return fit_payload(payload, self.plan.image, reduced_decode=self._reduced_decode)
 
     def load(self, prepared: PreparedInput, slot: Slot, options: Options) -> None:
+        inputs = slot.inputs
+        if self.plan.segments:
+            slot.segment = 0
+            self._host.computed(slot).clear()
+            inputs = {name: buffer for name, buffer in inputs.items() if name not in self._later_inputs}
         if isinstance(prepared, FittedImage):
             slot.score_floor = self._postprocessor.score_floor(options)
-            for buffer in slot.inputs.values():
+            for buffer in inputs.values():
                 self._writer_of(buffer).write(prepared, buffer)
             return
         slot.score_floor, image = -math.inf, self.plan.image
         with np.errstate(all="ignore"):  # a value may be too large for the device's type
-            for name, buffer in slot.inputs.items():
+            for name, buffer in inputs.items():
                 values = prepared.arrays[name]
                 buffer.write(pixels_of(values, image) if image and buffer.spec.dtype == "uint8" else values)
+
+    def advance(self, prepared: PreparedInput, slot: Slot) -> None:
+        """After a wait or `take_back`: runs the CPU segment that follows, if any, and readies the next DLA segment."""
+        self._host.advance(slot, self._outputs(prepared, slot).tensor)
+
+    def hand_over(self, prepared: PreparedInput, slot: Slot) -> Tensors:
+        """After a wait, where a GPU segment follows: that part's inputs. They share no memory with the slot."""
+        return self._host.hand_over(slot, self._outputs(prepared, slot).tensor)
+
+    def take_back(self, prepared: PreparedInput, slot: Slot, outputs: Tensors) -> None:
+        """Copies that part's results. The slot is then at its segment."""
+        self._host.take_back(slot, outputs)
+
+    def _outputs(self, prepared: PreparedInput, slot: Slot) -> ModelOutputs:
+        computed = self._host.computed(slot) if self.plan.segments else {}
+        return ModelOutputs(self.plan, self._tail, prepared, slot, computed)
 
     def finish(self, prepared: PreparedInput, slot: Slot, options: Options) -> Result:
         """Takes the options that `load` was given. The result shares no memory with the slot."""
         with np.errstate(all="ignore"):  # a sigmoid may overflow, and values that are not finite are dropped
-            outputs = ModelOutputs(self.plan, self._tail, prepared, slot)
+            outputs = self._outputs(prepared, slot)
             if not isinstance(prepared, Tensors):
                 return self._postprocessor.finish(outputs, options)
             return Tensors(outputs.read_own(self._own_tail) if self.plan.own_outputs else outputs.read_all())
@@ -87,9 +115,20 @@ class Processor:
         planes = array.transpose(0, 3, 1, 2) if self.plan.channels_last else array
         return Tensors({name: np.ascontiguousarray(planes, np.float32)})
 
-    def run(self, engine: Engine, payload: Payload, options: Options) -> Result:
+    def run(self, engine: Engine, payload: Payload, options: Options, parts: PartRunners = NO_PARTS) -> Result:
         """All the steps on the engine's first slot, for a caller that has the engine to itself."""
         prepared, slot = self.prepare(payload), engine.slots[0]
         self.load(prepared, slot, options)
         engine.run(slot)
+        while self.run_between(prepared, slot, parts):
+            engine.run(slot)
         return self.finish(prepared, slot, options)
+
+    def run_between(self, prepared: PreparedInput, slot: Slot, parts: PartRunners) -> bool:
+        """After a wait: all that comes before the next DLA segment. False where none is left, and `finish` is next."""
+        left = [segment.device for segment in self.plan.segments[slot.segment + 1 :]]
+        if left[:1] == ["gpu"]:
+            self.take_back(prepared, slot, parts[slot.segment + 1](self.hand_over(prepared, slot)))
+        if "dla" in left:
+            self.advance(prepared, slot)
+        return "dla" in left

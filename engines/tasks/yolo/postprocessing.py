@@ -66,7 +66,8 @@ class BoxPostprocessor(Postprocessor):
 
     def reply_shortcut(self, labels: Sequence[str]) -> ReplyShortcut | None:
         plan = self._plan
-        is_covered = plan.task == "detect" and not plan.tail_inputs and len(labels) >= plan.class_count > 0
+        is_from_device = not plan.tail_inputs and set(plan.results) <= set(plan.outputs)
+        is_covered = plan.task == "detect" and is_from_device and len(labels) >= plan.class_count > 0
         if self._kernels is None or self._compiled is None or not is_covered:
             return None
         return partial(self._reply, self._compiled, CompiledReply(self._kernels, labels))
