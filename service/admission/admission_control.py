@@ -62,7 +62,7 @@ class AdmissionControl(Admitter):
                 self._state.outlook_until = now
         soonest = first
         for job in jobs[1:]:
-            if job.lane.work_s + job.cost.typical_s < soonest.lane.work_s + soonest.cost.typical_s:
+            if job.lane.work_s + job.run.typical_s < soonest.lane.work_s + soonest.run.typical_s:
                 soonest = job
         if self._outlook.ease.has_ample_time(soonest, now) and (verdict := self._append(soonest, now)):
             jobs, verdicts = [soonest], [verdict]
@@ -77,7 +77,7 @@ class AdmissionControl(Admitter):
         if not isinstance(best.answer, Refusal):
             if best.is_probe:
                 self._probes.spend(best.answer.job, now)
-            stream.spend(best.answer.job.cost.typical_s)
+            stream.spend(best.answer.job.run.typical_s)
             self._limits.spend(best.answer.job)
         return best.answer
 
@@ -172,5 +172,5 @@ def _preference(verdict: _Verdict) -> tuple[bool, bool, bool, float]:
     if isinstance(verdict.answer, Refusal):
         return True, True, True, verdict.answer.retry_after_s
     job, price = verdict.answer.job, verdict.price or Price()
-    haste = _HASTE * (job.end - job.arrived) / job.cost.typical_s
+    haste = _HASTE * (job.end - job.arrived) / job.run.typical_s
     return False, verdict.is_probe, verdict.displaces, price.run + price.crowding + haste

@@ -94,9 +94,9 @@ class ContentionModel:
     def own_gbps(self, now: float) -> float:
         return self._own_gb.rate(now)
 
-    def count_traffic(self, cost: ReplicaCost, at: float) -> None:
-        self._own_gb.add(gigabytes(cost), at)
-        self._unread_gb += gigabytes(cost)
+    def count_traffic(self, gigabytes: float, at: float) -> None:
+        self._own_gb.add(gigabytes, at)
+        self._unread_gb += gigabytes
 
     def observe(self, total_gbps: float | None, now: float) -> None:
         if total_gbps is None or not 0 < total_gbps < math.inf:
@@ -115,9 +115,10 @@ class ContentionModel:
         self._priors = SlowdownPriors(estimates)
         for cost in self.costs:
             solo = estimates.solo[cost.replica]
-            if now - cost.corrections.sampled_at(SOLO) < EXPIRY_S:
-                cost.corrections.rescale(SOLO, max(cost.solo.run_s, 1e-6) / max(solo.run_s, 1e-6))
+            cost.corrections.rescale_runs(max(cost.solo.run_s, 1e-6) / max(solo.run_s, 1e-6), now - EXPIRY_S)
             cost.solo = replace(cost.solo, run_s=solo.run_s, demand_gbps=solo.demand_gbps, host_bytes=solo.host_bytes)
+            if solo.max_batch == cost.max_batch:
+                cost.solo = replace(cost.solo, batch_s=solo.batch_s, batch_gbps=solo.batch_gbps)
             cost.refresh()
         self._predict_anew(now - EXPIRY_S, self.costs)
 
@@ -183,8 +184,7 @@ class ContentionModel:
             return
         for cost in costs:
             slowdown = self._priors.under_load(cost.replica, self.outside_gbps or 0.0)
-            if cost.corrections.sampled_at(SOLO) > trusted_since:
-                cost.corrections.rescale(SOLO, cost.outside_slowdown / slowdown)
+            cost.corrections.rescale_runs(cost.outside_slowdown / slowdown, trusted_since)
             cost.outside_slowdown = slowdown
             for mask, mix in cost.mixes.items():
                 anew = self._believe(cost, mask)
@@ -194,8 +194,3 @@ class ContentionModel:
             cost.slowdown.clear()
             cost.refresh()
         self.excluded.clear()
-
-
-def gigabytes(cost: ReplicaCost) -> float:
-    """The DRAM traffic of one request, the host's included."""
-    return cost.solo.demand_gbps * cost.solo.run_s + cost.solo.host_bytes / 1e9

@@ -11,8 +11,10 @@ from typing import Final
 from service.admission.tracker import EXPIRY_S, FIRST_SPREAD, SHIFT_RUN, VARIANCE_GAIN
 
 SOLO: Final = 0  # the key of the solo time; a mix's key is its mask
+BATCHED: Final = -1  # of the time of all batches, which is learned apart. Lower keys are for their sizes
 
 _SOLO_DOUBT: Final = 0.1
+_SIZE_DOUBT: Final = 0.05
 _LEAST_OUTLIER: Final = 0.04
 _DRIFT_PER_RUN: Final = 1 / 400  # of the noise's variance
 _DRIFT_PER_S: Final = 2e-5
@@ -37,6 +39,18 @@ class Corrections:
         """The relative deviation of the solo time's estimate."""
         return math.sqrt(max(0.0, self._covariance[SOLO][SOLO]))
 
+    @property
+    def batched_doubt(self) -> float:
+        """The same, of the batches' time."""
+        row = self._covariance.get(BATCHED)
+        return _SOLO_DOUBT if row is None else math.sqrt(max(0.0, row[BATCHED]))
+
+    def batch_factor(self, inputs: int) -> float:
+        """Until a batch has run, it is that of single runs."""
+        if BATCHED not in self._logs:
+            return self.factor(SOLO)
+        return math.exp(self._logs[BATCHED] + self._logs.get(_size_key(inputs), 0.0) + self._noise / 2)
+
     def factor(self, key: int) -> float:
         """For the solo time it is that of the mean, which a long tail puts above the median."""
         return math.exp(self._logs.get(key, 0.0) + (self._noise / 2 if key == SOLO and self._runs else 0.0))
@@ -55,13 +69,26 @@ class Corrections:
         if key in self._logs:
             self._logs[key] += math.log(factor)
 
-    def add(self, ratio: float, shares: Mapping[int, float], at: float) -> None:
+    def rescale_runs(self, factor: float, sampled_since: float) -> None:
+        """Single runs and batches, each if it has been timed since then."""
+        for key in (SOLO, BATCHED):
+            if self.sampled_at(key) > sampled_since:
+                self.rescale(key, factor)
+
+    def add(self, ratio: float, shares: Mapping[int, float], at: float, inputs: int = 1) -> None:
         """Takes a run's time over its prediction, and the share of its work that was done in each included mix."""
-        error, weights = math.log(ratio), {SOLO: 1.0, **shares}
+        base = SOLO
+        if inputs > 1:
+            if BATCHED not in self._logs:
+                self.include(BATCHED, _SOLO_DOUBT)
+                self._logs[BATCHED] = self._logs[SOLO]
+            self.include(_size_key(inputs), _SIZE_DOUBT)
+            base, shares = BATCHED, {_size_key(inputs): 1.0, **shares}
+        error, weights = math.log(ratio), {base: 1.0, **shares}
         for key in weights:
             idle_s = min(max(0.0, at - self.sampled_at(key)), EXPIRY_S)
             self._covariance[key][key] += _DRIFT_PER_RUN * self._noise + _DRIFT_PER_S * idle_s
-        self._sampled_at[SOLO] = at
+        self._sampled_at[base] = at
         links, variance = self._links(weights)
         limit = max(4 * math.sqrt(variance), _LEAST_OUTLIER)
         if self._runs:
@@ -100,9 +127,15 @@ class Corrections:
                 del row[key]
         if now - self.sampled_at(SOLO) > EXPIRY_S:
             self._logs[SOLO], self._covariance[SOLO][SOLO] = min(self._logs[SOLO], 0.0), _SOLO_DOUBT**2
-            self.doubt()
+            if BATCHED not in self._logs:
+                self.doubt()
 
     def _links(self, weights: Mapping[int, float]) -> tuple[dict[int, float], float]:
         """How each correction varies with such a run's time, and the variance of that time."""
         links = {key: sum([row[k] * weight for k, weight in weights.items()]) for key, row in self._covariance.items()}
         return links, self._noise + max(0.0, sum([links[key] * weight for key, weight in weights.items()]))
+
+
+def _size_key(inputs: int) -> int:
+    """Sizes share a correction by the octave: 2, 3 to 4, 5 to 8."""
+    return BATCHED - (inputs - 1).bit_length()

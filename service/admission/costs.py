@@ -8,6 +8,7 @@ from typing import Final, TypeVar
 
 from service.admission.corrections import SOLO, Corrections
 from service.admission.interface import Replica, ScheduledModel, SlowdownSource, SoloCost
+from service.admission.runs import RunTime
 from service.admission.tracker import Tracker
 
 _MIX_DOUBT: Final = {"measured": 0.1, "curve": 0.2, "prior": 0.4}  # relative deviation of a believed slowdown
@@ -67,21 +68,36 @@ class ReplicaCost:
         self.handover = Tracker(0.0)  # from when it could start to when it does
         self.finish = Tracker(solo.finish_s)
         self._prepare: defaultdict[tuple[int, str | None], Tracker] = defaultdict(lambda: Tracker(solo.prepare_s))
+        self.cropping = Tracker(solo.each_crop_s)  # preparing one crop
+        self.max_batch = solo.max_batch
+        self.single = RunTime(1, 1)
+        self._several: dict[int, RunTime] = {}  # by the number of inputs
         self.predicted_slowdown = 1.0
         self.observed_slowdown: float | None = None
         self.refresh()
 
     def refresh(self) -> None:
         self.solo_s = max(self.solo.run_s, 1e-6) * self.corrections.factor(SOLO)
-        run = self.solo_s * self.outside_slowdown
-        deviation = run * self.corrections.spread
-        self.typical_s = run + self.handover.mean
-        self.handover_s = self.handover.mean
-        self.device_s = run
-        self.least_s = max(run - 2 * deviation, run / 2)  # with less time left, starting is pointless
-        self.run_variance = deviation**2
-        self.variance = self.run_variance + self.handover.deviation**2
-        self.doubt_s = run * self.corrections.solo_doubt  # an error that all its runs share
+        self._time(self.single, self.solo_s * self.outside_slowdown, self.corrections.solo_doubt)
+        if self._several:
+            for run in self._several.values():
+                self._time_several(run)
+
+    def run_of(self, inputs: int) -> RunTime:
+        """More than a batch holds take several runs."""
+        if inputs == 1:
+            return self.single
+        if (run := self._several.get(inputs)) is None:
+            run = self._several[inputs] = RunTime(inputs, math.ceil(inputs / self.max_batch))
+            self._time_several(run)
+        return run
+
+    def gigabytes(self, inputs: int = 1) -> float:
+        """The DRAM traffic of one run, the host's included."""
+        solo = self.solo
+        if inputs == 1:
+            return solo.demand_gbps * solo.run_s + solo.host_bytes / 1e9
+        return solo.batch_demand_gbps(inputs) * solo.run_s * solo.batch_ratio(inputs) + inputs * solo.host_bytes / 1e9
 
     def preparation(self, image: ImageKind) -> tuple[Tracker, float]:
         """The tracker for images of this format and about this size, and the factor from its unit to this image.
@@ -93,13 +109,13 @@ class ReplicaCost:
         scale = max(size, 0.5 + size / 2)  # a small image still has to be resized to the model's input
         return self._prepare[round(math.log2(scale) * 2), image_format], scale
 
-    def learn_run(self, run_s: float, exposure: Mapping[int, float], at: float, *, mixes: bool) -> None:
+    def learn_run(self, run_s: float, exposure: Mapping[int, float], at: float, inputs: int, *, mixes: bool) -> None:
         """`exposure` holds the run's time beside each set of co-runners. Without `mixes`, solo time is blamed."""
         total = sum(exposure.values())
         shares = {mask: spent / total for mask, spent in exposure.items() if spent > 0} or {self.bit: 1.0}
         work = {mask: share / self.slowdown[mask] for mask, share in shares.items()}
         speed = sum(work.values())
-        observed = max(run_s, 1e-6) / (self.solo_s * self.outside_slowdown)
+        observed = max(run_s, 1e-6) / self.run_of(inputs).device_s
         self._show(1 / speed, observed, shares)
         surprising = observed * speed > _LEAST_SURPRISE
         mixed = {
@@ -109,7 +125,7 @@ class ReplicaCost:
         }
         for mask in mixed:
             self.corrections.include(mask, _MIX_DOUBT[self.mixes[mask].source])
-        self.corrections.add(observed * speed * math.exp(self.corrections.spread**2 / 2), mixed, at)
+        self.corrections.add(observed * speed * math.exp(self.corrections.spread**2 / 2), mixed, at, inputs)
         for mask in mixed:  # a co-runner never helps by more than noise
             factor, least = self.corrections.factor(mask), 1 / (_LEAST_SURPRISE * self.mixes[mask].believed)
             self.corrections.rescale(mask, min(max(factor, least), _MOST_CORRECTION) / factor)
@@ -123,10 +139,31 @@ class ReplicaCost:
 
     def expire(self, now: float) -> None:
         self.corrections.expire(now)
-        for tracker in (self.handover, self.finish, *self._prepare.values()):
+        for tracker in (self.handover, self.finish, self.cropping, *self._prepare.values()):
             tracker.expire(now)
         self.slowdown.clear()
         self.refresh()
+
+    def _time(self, run: RunTime, device_s: float, doubt: float) -> None:
+        deviation = device_s * self.corrections.spread
+        run.handover_s = run.count * self.handover.mean
+        run.typical_s = device_s + run.handover_s
+        run.device_s = device_s
+        run.least_s = max(device_s - 2 * deviation, device_s / 2)
+        run.run_variance = deviation**2 / run.count
+        run.variance = run.run_variance + run.count * self.handover.deviation**2
+        run.doubt_s = device_s * doubt
+
+    def _time_several(self, run: RunTime) -> None:
+        full, rest = divmod(run.inputs, self.max_batch)
+        solo_s = full * self._batch_s(self.max_batch) + (self._batch_s(rest) if rest else 0.0)
+        doubt = self.corrections.batched_doubt if self.max_batch > 1 else self.corrections.solo_doubt
+        self._time(run, solo_s * self.outside_slowdown, doubt)
+
+    def _batch_s(self, inputs: int) -> float:
+        if inputs == 1:
+            return self.solo_s
+        return max(self.solo.run_s, 1e-6) * self.solo.batch_ratio(inputs) * self.corrections.batch_factor(inputs)
 
     def _predict(self, mask: int) -> float:
         believed = self.mixes[mask].believed

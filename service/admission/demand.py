@@ -35,13 +35,13 @@ class Demand:
         if state.contention.takes_turns:
             self.lanes += [lane for lane in state.lanes.values() if lane not in self.lanes and not lane.stuck]
         self.servers = max(1, round(capacity))
-        self.run_s = sum([cost.typical_s for cost in costs]) / len(costs)
+        self.run_s = sum([cost.single.typical_s for cost in costs]) / len(costs)
         self.interval_s = self.run_s / capacity  # between its replies, at full speed
         self.lead_s = typical.ready  # a request is known this long before it needs the device
         self.slack_s = max(
             1e-6, min(typical.deadline - typical.typical_end, (state.settings.max_queue - 1) * self.run_s)
         )
-        self.margin_s = 3 * math.sqrt(typical.cost.variance + typical.ready_variance)
+        self.margin_s = 3 * math.sqrt(typical.run.variance + typical.ready_variance)
         self.pattern = self.stream.pattern(self.servers, self.interval_s * self.servers, self.slack_s)
         self.rate = len(self.stream.times) / self.stream.span_s(now)
         self.goodput = self.rate * self.pattern.served_share

@@ -43,7 +43,7 @@ class Ease:
         state = self._state
         state.ease_until, self._longest_s, self._least_allowed_s = now + _LIFE_S, 0.0, math.inf
         for stream in (*state.configured, *state.streams.values()):
-            self._note(state.typical_job(stream, max(stream.costs, key=lambda cost: cost.typical_s), 0.0))
+            self._note(state.typical_job(stream, max(stream.costs, key=lambda cost: cost.single.typical_s), 0.0))
         for lane in state.lanes.values():
             for job in lane.jobs():
                 self._note(job)

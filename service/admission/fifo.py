@@ -19,12 +19,12 @@ class FifoAdmission(Admitter):
 
     def _choose(self, jobs: list[Job], now: float) -> Booking | Refusal:
         for job in jobs:
-            cost = job.cost
+            cost, run = job.cost, job.run
             job.rank = 0, job.arrived, job.id
-            job.end = max(now + job.lane.depth * cost.typical_s, job.ready) + cost.typical_s
-            margin_s = _MARGIN_DEVIATIONS * math.sqrt(cost.variance + cost.finish.deviation**2)
+            job.end = max(now + job.lane.depth * run.typical_s, job.ready) + run.typical_s
+            margin_s = _MARGIN_DEVIATIONS * math.sqrt(run.variance + cost.finish.deviation**2)
             job.due = job.deadline - cost.finish.mean - margin_s
-            job.last_start = job.due - cost.typical_s
+            job.last_start = job.due - run.typical_s
         if with_room := [job for job in jobs if job.lane.depth < self._state.settings.max_queue]:
             job = min(with_room, key=lambda job: job.end)
             return Booking(job, bisect(job.lane.waiting, job.rank, key=by_rank), {})

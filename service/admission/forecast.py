@@ -14,7 +14,7 @@ def play_alone(now: float, queue: list[Job]) -> None:
         if job.not_before > now:
             now = job.not_before
         job.start = now
-        job.end = now = now + (job.left_s if job.exposure else job.cost.typical_s)
+        job.end = now = now + (job.left_s if job.exposure else job.run.typical_s)
 
 
 def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | None) -> None:
@@ -39,11 +39,11 @@ def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | Non
                     blocked.append(queue)
                 else:
                     queue.pop()
-                    cost = job.cost
+                    cost, run = job.cost, job.run
                     mask |= cost.bit
                     job.start = now
                     # The handover is on the host, and so is not slowed.
-                    job.end = job.left_s if job.exposure else cost.device_s + cost.handover_s / cost.slowdown[mask]
+                    job.end = job.left_s if job.exposure else run.device_s + run.handover_s / cost.slowdown[mask]
                     busy.append((job, queue))
             idle = blocked
         for job, _ in busy:
@@ -73,7 +73,7 @@ def _stretched_jitter_s(job: Job, slowdown: float) -> float:
     if slowdown == 1 or job.due == math.inf:
         return 0.0
     margin_s = max(0.0, job.deadline - job.cost.finish.mean - job.due)
-    added = KEPT_DEVIATIONS * KEPT_DEVIATIONS * job.cost.run_variance * (slowdown * slowdown - 1)
+    added = KEPT_DEVIATIONS * KEPT_DEVIATIONS * job.run.run_variance * (slowdown * slowdown - 1)
     return math.sqrt(margin_s * margin_s + added) - margin_s
 
 

@@ -21,7 +21,7 @@ class Gaps:
 
     def first(self, rival: Rival, rhythm: Rhythm) -> float:
         """The job's first harmless start, if it had no queue and no deadline."""
-        now, period_s, run_s = self._now, rhythm.period_s, self._job.cost.typical_s * self._stretch(rival)
+        now, period_s, run_s = self._now, rhythm.period_s, self._job.run.typical_s * self._stretch(rival)
         periods = self._busy_periods(rival, rhythm, now + period_s + run_s)
         start = periods.harmless_start(now, run_s, max(rival.harms)[0])
         return start if start < now + period_s else math.inf
@@ -37,7 +37,7 @@ class Gaps:
             start, run_s = max(free_at, other.start), other.end - other.start
             if not other.granted and other.priority > rival.demand.priority:
                 periods.forget_before(start)
-                run_s, asked = max(run_s, other.cost.typical_s * stretch), start
+                run_s, asked = max(run_s, other.run.typical_s * stretch), start
                 if (start := periods.harmless_start(start, run_s, harm)) > asked + period_s:
                     return math.inf
                 periods.bear(start, run_s, harm)

@@ -30,7 +30,7 @@ def hold_until(state: SchedulerState, outlook: Outlook, job: Job, now: float) ->
     if wait.until > now and _can_wait(state, job, wait, now):
         job.hold(wait.until)
         return wait.until
-    if job.not_before > now or not _others_bear(state, job, job.cost.typical_s, now):
+    if job.not_before > now or not _others_bear(state, job, job.run.typical_s, now):
         _replan(state, job, now)
     return job.not_before if job.not_before > now else None
 
@@ -42,9 +42,9 @@ def may_go_ahead(state: SchedulerState, outlook: Outlook, job: Job, now: float) 
         return True
     if job.not_before > now or not job.is_tolerated or _must_take_turns(state, job):
         return False
-    run_s = job.cost.typical_s
+    run_s = job.run.typical_s
     for other in lane.granted:
-        if not other.prepared and other.ready + other.cost.typical_s + run_s > other.due:
+        if not other.prepared and other.ready + other.run.typical_s + run_s > other.due:
             return False  # it might be prepared first, and overtake one that cannot wait
     rivals = (other.waiting[0] for other in state.lanes.values() if other is not lane and other.waiting)
     if contention.may_exclude and any(contention.harm(job.cost, rival.cost) == 1 for rival in rivals):
@@ -102,7 +102,7 @@ def _for_higher_priority(state: SchedulerState, outlook: Outlook, job: Job, now:
             busy_s = sum(rival.demand.free_at(now)) / rival.demand.servers - now
             if (dear := rival.price(busy_s)) > rival.idle_price:
                 price += dear
-                drain_s = max(drain_s, job.cost.typical_s / 4, (busy_s - rival.demand.lead_s) / 2)
+                drain_s = max(drain_s, job.run.typical_s / 4, (busy_s - rival.demand.lead_s) / 2)
                 spare_s += _EASE * rival.demand.run_s
     if price > _WORTH_A_WAIT and until < now + drain_s:
         return _Wait(now + drain_s, spare_s)

@@ -55,6 +55,25 @@ class SoloCost:
     megapixels: float = 0.3
     finish_s: float = 0.0  # from the device's last byte to the reply
     host_bytes: float = 0.0  # DRAM traffic of preparing and finishing one request
+    batch_s: tuple[float, ...] = ()  # a run of 1 to `max_batch` inputs. Only its ratios count: `run_s` is the scale
+    batch_gbps: tuple[float, ...] = ()  # the demand of those runs, where it is known
+    crop_s: float | None = None  # preparing one crop; by default as a very small image
+
+    @property
+    def max_batch(self) -> int:
+        return max(1, len(self.batch_s))
+
+    def batch_ratio(self, inputs: int) -> float:
+        """One run of so many inputs, in runs of one."""
+        return max(1.0, self.batch_s[inputs - 1] / max(self.batch_s[0], 1e-9)) if inputs > 1 else 1.0
+
+    def batch_demand_gbps(self, inputs: int) -> float:
+        """Without a figure, a batch is taken to load the memory as a single run does."""
+        return self.batch_gbps[inputs - 1] if 1 < inputs <= len(self.batch_gbps) else self.demand_gbps
+
+    @property
+    def each_crop_s(self) -> float:
+        return self.prepare_s / 2 if self.crop_s is None else self.crop_s
 
 
 @dataclass(frozen=True)
@@ -85,7 +104,18 @@ class CostEstimates:
         )
 
 
+class StageSpec(NamedTuple):
+    """Stage 0 is a request's first job, and `JobSpec.stages[k]` is stage k + 1."""
+
+    model: str
+    after: int  # the earlier stage whose result it needs
+    lane_of: int | None = None  # a segment must run on the lane where this stage ran
+    most_inputs: int | None = None  # of crops. None is one job for each input of the stage that it follows
+
+
 class JobSpec(NamedTuple):
+    """A request, and its first job."""
+
     id: int
     model: str
     arrived: float
@@ -93,12 +123,26 @@ class JobSpec(NamedTuple):
     priority: int
     megapixels: float | None = None
     image_format: str | None = None
+    stages: tuple[StageSpec, ...] = ()
+    chain: str = ""  # the pipeline or model as the user names it. Its numbers of crops are learned under that name
+    source: str = ""  # the camera, if `expect` was told of one
 
 
 class Admission(NamedTuple):
     device: str
     expected_finish: float
     is_easy: bool  # as long as every later request is too, nothing will be held or put before it
+    due: float  # when it should leave the device: a batch that it joins must end by then
+
+
+class StageJob(NamedTuple):
+    """A job of a later stage."""
+
+    id: int
+    device: str
+    inputs: int
+    is_easy: bool
+    due: float
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from service.admission.contention import gigabytes
 from service.admission.interface import Refusal, ScheduledModel
 from service.admission.queues import Job
 from service.admission.rates import Bucket
@@ -43,10 +42,10 @@ class Limits:
             f"The bandwidth budget of {budget:g} GB/s is spent: the server's requests draw "
             f"{contention.own_gbps(now):.3g} GB/s and other programs {outside:.3g}. Send fewer, or raise budget_gbps."
         )
-        return Refusal("bandwidth", message, max(short / rate, job.cost.typical_s))
+        return Refusal("bandwidth", message, max(short / rate, job.run.typical_s))
 
     def spend(self, job: Job) -> None:
         if self._budget.size:
-            self._budget.tokens -= gigabytes(job.cost)
+            self._budget.tokens -= job.cost.gigabytes()
         if job.priority == GUARANTEED:
             self._guarantees[job.cost.model].tokens -= 1

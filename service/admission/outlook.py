@@ -58,7 +58,7 @@ class Outlook:
                     and victim.deadline >= job.stream.allowed_s
                 ):
                     continue  # it would wait for them in any case
-                slack_s = victim.deadline - victim.typical_end - max(0.0, burst - 1) * cost.typical_s
+                slack_s = victim.deadline - victim.typical_end - max(0.0, burst - 1) * victim.run.typical_s
                 if harm == 1 or 2 * harm * victim.deadline > slack_s:
                     borne_s = min(borne_s, slack_s / harm)
         return borne_s

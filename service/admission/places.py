@@ -32,7 +32,7 @@ def _place(job: Job, queue: list[Job], outranks: Callable[[Job], bool], now: flo
     place = len(queue)
     while place and not (other := queue[place - 1]).granted:
         free_at = max(job.ready, queue[place - 2].end if place > 1 else now)
-        if not (other.end > job.ready if outranks(other) else free_at + job.cost.typical_s <= other.ready):
+        if not (other.end > job.ready if outranks(other) else free_at + job.run.typical_s <= other.ready):
             break
         place -= 1
     return place
@@ -41,19 +41,19 @@ def _place(job: Job, queue: list[Job], outranks: Callable[[Job], bool], now: flo
 def forecast_alone(job: Job, ahead: list[Job], now: float) -> float:
     """Sets `start`, `end` and `due`, with no slowdown and no hold. Returns the latest end that may be admitted."""
     cost, start = job.cost, now
-    variance, doubt_s = cost.variance + cost.finish.deviation * cost.finish.deviation, cost.doubt_s
+    variance, doubt_s = job.run.variance + cost.finish.deviation * cost.finish.deviation, job.run.doubt_s
     for other in ahead:
         if other.ready > start:
             start = other.ready
-        its_cost = other.cost
-        start += other.left_s if other.exposure else its_cost.typical_s
-        variance += its_cost.variance
-        doubt_s += its_cost.doubt_s
+        run = other.run
+        start += other.left_s if other.exposure else run.typical_s
+        variance += run.variance
+        doubt_s += run.doubt_s
     ready_variance = job.ready_variance
     if start < job.ready + KEPT_DEVIATIONS * math.sqrt(ready_variance):
         variance += ready_variance
     job.start = max(start, job.ready)
-    job.end = job.start + cost.typical_s
+    job.end = job.start + job.run.typical_s
     deviation, last_end = math.sqrt(variance + doubt_s * doubt_s), job.deadline - cost.finish.mean
     job.due = last_end - KEPT_DEVIATIONS * deviation
     latest_end = last_end - _LEAST_DEVIATIONS * deviation

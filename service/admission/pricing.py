@@ -92,7 +92,7 @@ def _exemptions(job: Job, to_higher: float, now: float) -> tuple[bool, bool]:
     """Whether higher priority can bear its stream as a whole, and whether that has had less than its least share."""
     stream = job.stream
     tolerated = stream.prices[job.cost].including(to_higher) < 1
-    return tolerated, stream.allowance.fill(_LEAST_SHARE, now) >= job.cost.typical_s
+    return tolerated, stream.allowance.fill(_LEAST_SHARE, now) >= job.run.typical_s
 
 
 def _price_of_haste(job: Job, rival: Rival, now: float) -> float:

@@ -30,6 +30,7 @@ class Job:
     done: float = 0.0  # seconds of solo work
     was_held: bool = False
     held_s: float = 0.0
+    is_joined: bool = False  # it runs in another job's batch, and so has left its queue
     finished_at: float = math.inf
     start: float = 0.0  # in the last forecast
     end: float = 0.0
@@ -46,11 +47,12 @@ class Job:
     ) -> None:
         self.id, self.cost, self.lane, self.stream = id, cost, lane, stream
         self.arrived, self.deadline, self.image = arrived, deadline, image
+        self.run = cost.single
         self.priority = stream.priority
         self.rank = stream.priority, deadline, id
         self.preparation = tracker, scale = cost.preparation(image)
         self.prepare_s: float = tracker.mean * scale
-        self.last_start = deadline - cost.least_s  # after which it is dropped
+        self.last_start = deadline - cost.single.least_s  # after which it is dropped
         self.ready: float = arrived + lane.transit.mean + self.prepare_s  # a forecast until it is prepared
         self.exposure: dict[int, float] = {}  # seconds on the device, by the mask of what ran
         self.not_before = -math.inf  # it is held until then
@@ -70,7 +72,7 @@ class Job:
     @property
     def typical_rest_s(self) -> float:
         """From its start to its reply, alone and with no margin."""
-        return self.cost.typical_s + self.cost.finish.mean
+        return self.run.typical_s + self.cost.finish.mean
 
     @property
     def typical_end(self) -> float:
@@ -87,8 +89,8 @@ class Job:
     def left_s(self) -> float:
         """Of its run, alone. One that has overrun is expected to go on for half as long again as it has overrun."""
         if not self.exposure:
-            return self.cost.typical_s
-        left = self.cost.device_s - self.done
+            return self.run.typical_s
+        left = self.run.device_s - self.done
         return left if left > 0 else -left / 2
 
 
@@ -120,7 +122,7 @@ class LaneQueue:
 
     @property
     def work_s(self) -> float:
-        running_s = self.running.cost.typical_s - self.running.done if self.running else 0.0
+        running_s = self.running.run.typical_s - self.running.done if self.running else 0.0
         return _typical_s(self.granted) + _typical_s(self.waiting) + running_s
 
     @property
@@ -131,7 +133,7 @@ class LaneQueue:
     @property
     def until_stuck_s(self) -> float:
         job = self.running
-        return math.inf if job is None else _STUCK_RUNS * job.cost.device_s + _STUCK_S - job.done
+        return math.inf if job is None else _STUCK_RUNS * job.run.device_s + _STUCK_S - job.done
 
     def committed(self) -> list[Job]:
         """What will run whatever is decided from here on."""
@@ -140,7 +142,7 @@ class LaneQueue:
     def committed_s(self, job: Job) -> float:
         """The device time that it would be committed to if the job were granted too."""
         running_s = self.running.left_s if self.running else 0.0
-        return running_s + _typical_s(self.granted) + job.cost.typical_s
+        return running_s + _typical_s(self.granted) + job.run.typical_s
 
     def jobs(self) -> list[Job]:
         return self.committed() + self.waiting
@@ -163,7 +165,7 @@ class LaneQueue:
             self.note_held(None, at)
         if job is self.running:
             self.running, self.free_at = None, at
-        else:
+        elif not job.is_joined:
             (self.granted if job.granted else self.waiting).remove(job)
 
     def learn_preparation(self, job: Job, at: float, prepare_s: float) -> None:
@@ -222,5 +224,5 @@ class LaneQueue:
 def _typical_s(jobs: list[Job]) -> float:
     total_s = 0.0
     for job in jobs:
-        total_s += job.cost.typical_s
+        total_s += job.run.typical_s
     return total_s

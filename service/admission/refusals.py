@@ -22,7 +22,7 @@ def _allowed(job: Job) -> str:
 
 def queue_full(job: Job, depth: int) -> Refusal:
     message = f"The queue of {job.lane.device} is full, with {depth} requests. Retry shortly, or send fewer at once."
-    return Refusal("queue", message, max(depth / 2, 1) * job.cost.typical_s)
+    return Refusal("queue", message, max(depth / 2, 1) * job.run.typical_s)
 
 
 def too_late(job: Job, ahead: int) -> Refusal:
@@ -62,7 +62,7 @@ def harms(job: Job, victim: Job) -> Refusal:
         f"This request would make an admitted one for {victim.cost.model.name} on {victim.lane.device} "
         f"{_ms(late_s)} late by {how}. Retry shortly, or raise deadline_ms."
     )
-    return Refusal("deadline" if same_lane else "bandwidth", message, max(late_s, job.cost.typical_s))
+    return Refusal("deadline" if same_lane else "bandwidth", message, max(late_s, job.run.typical_s))
 
 
 def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusal:
@@ -76,12 +76,12 @@ def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusa
             f"This request would take {_needs(job, job.end)}, and {_allowed(job)}. That leaves too little time to "
             f"share {needs} with the coming requests for {other}. Retry shortly, or raise deadline_ms."
         )
-        return Refusal(reason, message, max((job.start - now) / 2, job.cost.typical_s))
+        return Refusal(reason, message, max((job.start - now) / 2, job.run.typical_s))
     how = "keep the device from" if same_lane else "take memory bandwidth from"
     why = "has higher priority" if victim.priority < job.priority else "would lose more than one request to it"
     remedy = "Give" if victim.stream.model == name else f"Set min_rate on {name}, or give"
     message = (
-        f"A run of {name} ({_ms(job.cost.typical_s)} on {job.lane.device}) would {how} {other}, which has too little "
+        f"A run of {name} ({_ms(job.run.typical_s)} on {job.lane.device}) would {how} {other}, which has too little "
         f"time to spare and {why}. {remedy} {other} a longer deadline or fewer requests."
     )
     return Refusal(reason, message, 1.0)

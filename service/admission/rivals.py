@@ -22,7 +22,7 @@ class Rival:
         self.is_own = demand.stream is job.stream
         self.outranks = demand.priority < job.priority
         self.shares_lane = job.lane in demand.lanes
-        self.run_s = job.cost.typical_s
+        self.run_s = job.run.typical_s
         # For each of the stream's replicas: the share of its speed that it loses to the job, and the job to it.
         self.harms = [(contention.harm(cost, job.cost), contention.harm(job.cost, cost)) for cost in demand.costs]
         self.harm = sum([harm for harm, _ in self.harms]) / len(self.harms)

@@ -1,7 +1,7 @@
 """The scheduler that the server, the simulator and the tests share: plain data in and out, and no I/O."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 from service.admission.interface import (
@@ -14,8 +14,10 @@ from service.admission.interface import (
     ScheduledModel,
     SchedulerSettings,
     Snapshot,
+    StageJob,
 )
 from service.admission.outlook import Outlook
+from service.admission.places import forecast_alone
 from service.admission.policies import SCHEDULING_POLICIES
 from service.admission.queues import Job, by_rank
 from service.admission.state import SchedulerState
@@ -49,6 +51,8 @@ class Scheduler:
         self._given_up: dict[int, Job] = {}  # while a worker may have been decoding them
         # The device of each job pushed out of a full queue, until `decide` says so.
         self._displaced: dict[int, str] = {}
+        self._requests: dict[int, tuple[JobSpec, int]] = {}  # those with stages, and their priorities
+        self._periods: dict[str, float] = {}
         self._changed = False
         self._wake_at = math.inf
         self._expired_at = -math.inf
@@ -86,7 +90,49 @@ class Scheduler:
             self._forget(last, now)
         self._jobs[job.id] = job
         self._changed = True
-        return Admission(lane.device, job.end + job.cost.finish.mean, job.is_easy)
+        if request.stages:
+            self._requests[request.id] = request, job.priority
+        return Admission(lane.device, job.end + job.cost.finish.mean, job.is_easy, job.due)
+
+    def release(
+        self, request: int, stage: int, inputs: int, ids: Iterator[int], device: str | None = None
+    ) -> list[StageJob] | Refusal:
+        """The stage's inputs exist now. Queues jobs for as many of them as can be finished in time, the best first."""
+        now, state = self._now(), self._state
+        if not inputs or request not in self._requests:
+            return []
+        spec, priority = self._requests[request]
+        model, _, _, most_inputs = spec.stages[stage - 1]
+        costs = state.costs.get(model, [])
+        costs = [cost for cost in costs if state.lane_of(cost).up and device in (None, cost.replica.device)]
+        if not costs:
+            return Refusal("unavailable", f"{model} cannot run while its lane is down. Retry shortly.", 1.0)
+        stream, released = state.stream(model, priority, spec.deadline - now), []
+        while inputs:
+            cost = min(costs, key=lambda cost: state.lane_of(cost).work_s)
+            job = Job(next(ids), cost, state.lane_of(cost), stream, now, spec.deadline, (None, None))
+            job.run = cost.run_of(1 if most_inputs is None else min(inputs, cost.max_batch))
+            if most_inputs is not None:
+                job.preparation, job.prepare_s = (cost.cropping, job.run.inputs), cost.cropping.mean * job.run.inputs
+                job.ready = now + job.lane.transit.mean + job.prepare_s
+            if forecast_alone(job, job.lane.jobs(), now) < job.end and most_inputs is not None:
+                break
+            job.lane.add(job, len(job.lane.waiting))
+            self._jobs[job.id], self._changed = job, True
+            released.append(StageJob(job.id, job.lane.device, job.run.inputs, False, job.due))
+            inputs -= job.run.inputs
+        return released
+
+    def end_request(self, request: int) -> None:
+        """Frees the room that is still kept for a request's later stages. Its queued jobs stay."""
+        self._requests.pop(request, None)
+
+    def expect(self, source: str, model: str, priority: int, period_s: float | None) -> None:
+        """Takes the time between a camera's requests. None forgets the camera."""
+        if period_s is None:
+            self._periods.pop(source, None)
+        else:
+            self._periods[source] = period_s
 
     def decide(self) -> Decisions:
         if not self._changed and self._clock() < self._wake_at:
@@ -118,7 +164,7 @@ class Scheduler:
 
     def started(self, id: int, at: float) -> None:
         job = self._jobs.get(id)
-        if job is None or job is job.lane.running:
+        if job is None or job is job.lane.running or job.is_joined:
             return
         if job.lane.running is not None:  # its end is reported late, and has nothing to teach
             self._forget(job.lane.running, at)
@@ -126,6 +172,18 @@ class Scheduler:
             job.cost.handover.add(max(0.0, at - max(job.ready, job.lane.free_at)), at)
         self._state.start(job, at)
         self._changed = True
+
+    def joined(self, id: int, at: float) -> None:
+        """In place of `started`: the job runs in one batch with its lane's running job. Each is `finished`."""
+        job = self._jobs.get(id)
+        if job is None or job is job.lane.running or job.is_joined:
+            return
+        if (running := job.lane.running) is None or running.cost is not job.cost:  # the first has been removed
+            job.is_sample = False
+            self.started(id, at)
+        else:
+            self._state.join(job, running, at)
+            self._changed = True
 
     def finished(self, id: int, at: float, run_s: float) -> None:
         """The job has left the device, after `run_s` on it."""
@@ -136,9 +194,10 @@ class Scheduler:
         self.started(id, at - run_s)
         self._forget(job, at)
         contention = self._state.contention
-        if job.is_sample:
-            job.cost.learn_run(run_s, job.exposure, at, mixes=contention.aware)
-        contention.count_traffic(job.cost, at)
+        if not job.is_joined:
+            if job.is_sample:
+                job.cost.learn_run(run_s, job.exposure, at, job.run.inputs, mixes=contention.aware)
+            contention.count_traffic(job.cost.gigabytes(job.run.inputs), at)
         job.finished_at = at
         _remember(self._finished, job)
 
@@ -168,7 +227,7 @@ class Scheduler:
         """Returns the lane's unfinished jobs, which are forgotten and may be offered again."""
         lane, now = self._state.lanes[device], self._clock()
         lane.up = False
-        jobs = lane.committed() + lane.waiting
+        jobs = lane.jobs() + [job for job in self._jobs.values() if job.is_joined and job.lane is lane]
         for job in jobs:
             self._forget(job, now)
         displaced = [id for id, its_device in self._displaced.items() if its_device == device]

@@ -75,6 +75,14 @@ class SchedulerState:
         job.lane.running, job.granted, job.not_before = job, True, -math.inf
         _credit(job, self.mask, self._advanced_to - at)
 
+    def join(self, job: Job, running: Job, at: float) -> None:
+        """The running job stands for the whole batch from here on."""
+        job.lane.discard(job, at)
+        job.is_joined = job.granted = True
+        running.run = running.cost.run_of(min(running.run.inputs + job.run.inputs, running.cost.max_batch))
+        running.due, running.is_sample = min(running.due, job.due), running.is_sample or job.is_sample
+        running.gives_way = running.gives_way and job.gives_way and job.priority >= running.priority
+
     def discard(self, job: Job, at: float) -> None:
         self.jobs_ended += 1
         was_running = job is job.lane.running

@@ -73,7 +73,7 @@ class RequestStream:
         self.times: deque[float] = deque(maxlen=_REMEMBERED)
         self.refused_share = 0.0
         self._refused_at = -math.inf
-        self.allowance = Bucket(2 * costs[0].typical_s)  # device time that it may use whatever its equals lose
+        self.allowance = Bucket(2 * costs[0].single.typical_s)  # device time that it may use whatever its equals lose
         self.allowance.tokens /= 2
         self.prices = {cost: RunningMean() for cost in costs}  # of its requests on each replica, to higher priority
         self._pattern: ArrivalPattern | None = None

@@ -164,7 +164,7 @@ class Timetable:
                 continue
             gained_s += harm * overlap_s
             if harm == 1:  # once the late job has started, they take turns by themselves
-                until = max(late.ready + late.cost.typical_s, late.end - gained_s) - late.cost.typical_s / 2
+                until = max(late.ready + late.run.typical_s, late.end - gained_s) - late.run.typical_s / 2
             else:
                 until = late.end - min(gained_s, lacks_s) - max(0.0, gained_s - lacks_s) / harm
             if until > job.start + _INSTANT_S:
