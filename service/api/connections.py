@@ -58,6 +58,8 @@ class HttpConnection(SocketReader):
         self._give_up_at = time.monotonic() + limits.body_timeout_s  # waiting for bytes
         self._patrol_timer: asyncio.TimerHandle | None = None
         self._timers: list[asyncio.TimerHandle] = []
+        self._is_shutting_down = False
+        self._on_shutdown: Callable[[], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._connections.add(self)
@@ -72,6 +74,7 @@ class HttpConnection(SocketReader):
         for timer in filter(None, (self._patrol_timer, *self._timers)):
             timer.cancel()
         self._end()
+        self._on_shutdown = None
         if self.on_lost is not None:
             self.on_lost(self)
 
@@ -85,11 +88,24 @@ class HttpConnection(SocketReader):
 
     def shutdown(self) -> None:
         """uvicorn's call, when the server is told to stop."""
-        self.keeps_alive = False
-        if self._exchange is None:
+        self.keeps_alive, self._is_shutting_down = False, True
+        if self._on_shutdown is not None:
+            self._on_shutdown()
+        elif self._exchange is None:
             self.transport.close()
         elif self._exchange.is_uploading:
             self._timers.append(self.loop.call_later(_LAST_UPLOAD_S, self._end_upload))
+
+    def call_at_shutdown(self, end_reply: Callable[[], None]) -> None:
+        """For a reply that would go on for ever, and is the connection's last."""
+        self._on_shutdown = end_reply
+        if self._is_shutting_down:
+            end_reply()
+
+    def stop_waiting_for_client(self) -> None:
+        """Cuts off a client that is behind with its reading."""
+        if not self.has_ended and self.transport.get_write_buffer_size():
+            self.transport.abort()
 
     async def serve(self) -> None:
         pending, timeout_s, head = self.pending, self._limits.body_timeout_s, None
