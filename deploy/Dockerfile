@@ -5,6 +5,7 @@ ARG BASE=nvcr.io/nvidia/l4t-jetpack:r36.4.0
 FROM ${BASE} AS jetpack
 ARG DEBIAN_FRONTEND=noninteractive
 # The NVIDIA runtime mounts NvSci and the DLA's driver from the host, but not libcudla.
+# It also mounts the GStreamer elements of the video decoder. They need GStreamer itself, its parsers, and kmod.
 RUN set -eu; \
     cuda=$(readlink -f /usr/local/cuda); \
     missing=""; \
@@ -12,7 +13,8 @@ RUN set -eu; \
     python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("tensorrt"))' \
         || missing="$missing python3-libnvinfer"; \
     apt-get update; \
-    apt-get install -y --no-install-recommends ca-certificates python3 $missing; \
+    apt-get install -y --no-install-recommends ca-certificates python3 $missing \
+        gstreamer1.0-plugins-base gstreamer1.0-plugins-bad kmod; \
     rm -rf /var/lib/apt/lists/*; \
     [ -s "$cuda/lib64/libcudla.so.1" ] \
         || { echo "There is no libcudla in $cuda. Set BASE to an l4t-jetpack image." >&2; exit 1; }

@@ -1,5 +1,6 @@
 """Generated scenes of shapes, with their true boxes. Needs only NumPy and OpenCV."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -34,14 +35,13 @@ def make_scene(seed: int, width: int = 480, height: int = 320, *, shapes: int | 
     class_ids: list[int] = []
     for _ in range(4 * wanted):
         class_id = int(rng.integers(len(CLASS_NAMES)))
-        outline = _placed(rng, _outline(rng, class_id), width, height)
+        outline = _placed(rng, unit_outline(rng, class_id), width, height)
         box = np.concatenate([outline.min(axis=0), outline.max(axis=0)])
         if any((box[:2] < other[2:]).all() and (other[:2] < box[2:]).all() for other in boxes):
             continue
         left, top, right, bottom = box.astype(int)
         behind = np.array(cv2.mean(image[top : bottom + 1, left : right + 1])[:3])
-        corners = np.round((outline - 0.5) * (1 << _SUBPIXEL_BITS)).astype(np.int32)
-        cv2.fillPoly(image, [corners], _colour(rng, class_id, behind).tolist(), cv2.LINE_AA, _SUBPIXEL_BITS)
+        paint(image, outline, _colour(rng, class_id, behind).tolist())
         boxes.append(box)
         class_ids.append(class_id)
         if len(boxes) == wanted:
@@ -59,6 +59,11 @@ def encode_jpeg(image: Image, quality: int = 90) -> bytes:
     return encoded.tobytes()
 
 
+def paint(image: Image, outline: Floats, colour: Sequence[float]) -> None:
+    corners = np.round((outline - 0.5) * (1 << _SUBPIXEL_BITS)).astype(np.int32)
+    cv2.fillPoly(image, [corners], colour, cv2.LINE_AA, _SUBPIXEL_BITS)
+
+
 def _background(rng: np.random.Generator, width: int, height: int) -> Image:
     cells = int(rng.integers(1, 9))
     base = rng.uniform(0, 255) + rng.normal(0, 25, 3)
@@ -71,7 +76,7 @@ def _background(rng: np.random.Generator, width: int, height: int) -> Image:
     return image
 
 
-def _outline(rng: np.random.Generator, class_id: int) -> Floats:
+def unit_outline(rng: np.random.Generator, class_id: int) -> Floats:
     if class_id == CROSS:
         arm = rng.uniform(0.22, 0.36)
         points = (np.array([1 - arm * 1j, 1 + arm * 1j, arm + arm * 1j]) * 1j ** np.arange(4)[:, None]).ravel()

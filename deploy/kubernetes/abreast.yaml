@@ -13,6 +13,7 @@ metadata:
 data:
   abreast.toml: |
     # With no [models.NAME] table the default models are served. Each node's /srv/abreast/models is /models here.
+    # Every node would open a camera that is named here. For cameras, give each node a file of its own: see args.
     [server]
     log_format = "json"
 ---
@@ -55,6 +56,7 @@ spec:
         - name: server
           image: abreast:jetson
           imagePullPolicy: IfNotPresent
+          # For cameras, serve /models/abreast.toml. Each key of the Secret is a password_file in /etc/abreast-key.
           args: [serve, /etc/abreast/abreast.toml, --host, 0.0.0.0, --port, "8000"]
           env:
             - { name: ABREAST_API_KEY_FILE, value: /etc/abreast-key/api-key }

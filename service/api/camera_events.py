@@ -16,7 +16,7 @@ from service.runtime.errors import RequestError
 if TYPE_CHECKING:  # a server with no camera imports none of their code
     from service.cameras.events import EventHub, Subscription
 
-KEEP_ALIVE_S = 15.0  # proxies end a silent reply, and only a write finds out that a client has vanished
+KEEP_ALIVE_S = 5.0  # proxies end a silent reply, and only a write finds out that a client has vanished
 
 _HEADERS = [
     (b"content-type", b"text/event-stream"),

@@ -1,11 +1,13 @@
 import ast
 import dataclasses
 
+import av
 import cv2
 import numpy as np
 import onnx
 
-from service.models.defaults.embedded import SHAPES_MODEL, SHAPES_PICTURE
+from service.models.defaults.embedded import SHAPES_CLIP, SHAPES_MODEL, SHAPES_PICTURE
+from training import clip
 from training.evaluate import measure
 from training.examples import make_example
 from training.scenes import BLUE_DISC, CLASS_NAMES, RED_DISC, sample_scene
@@ -42,3 +44,13 @@ def test_the_picture_is_the_sample_scene():
     assert picture.shape == (320, 480, 3)
     assert np.abs(picture.astype(int) - scene.image).mean() < 2
     assert sorted(scene.class_ids) == list(range(len(CLASS_NAMES)))
+
+
+def test_the_clip_is_small_and_shows_its_scenes():
+    assert SHAPES_CLIP.stat().st_size <= 200_000
+    with av.open(SHAPES_CLIP) as file:
+        frames = list(file.decode(video=0))
+    assert len(frames) == clip.FRAMES
+    for number in (0, 77, clip.FRAMES - 1):
+        assert np.abs(frames[number].to_ndarray(format="rgb24").astype(int) - clip.clip_scene(number).image).mean() < 2
+    assert np.allclose(clip.clip_scene(clip.FRAMES).boxes, clip.clip_scene(0).boxes)
