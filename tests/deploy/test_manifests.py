@@ -33,9 +33,9 @@ def parsed(arguments):
 def compose():
     for command in (["docker-compose"], ["docker", "compose"]):
         if shutil.which(command[0]) and subprocess.run([*command, "version"], capture_output=True).returncode == 0:
-            arguments = [*command, "--file", DEPLOY / "compose.yaml", "--env-file", os.devnull, "config"]
-            return lambda **variables: subprocess.run(
-                [*arguments, "--format", "json"],
+            arguments = [*command, "--file", DEPLOY / "compose.yaml", "--env-file", os.devnull]
+            return lambda *more, **variables: subprocess.run(
+                [*arguments, *more, "config", "--format", "json"],
                 env={"PATH": os.environ["PATH"], "HOME": os.environ.get("HOME", "/"), **variables},
                 capture_output=True,
                 text=True,
@@ -53,6 +53,14 @@ def test_compose_validates_and_runs_real_commands(compose, config):
     assert (str(options["config"] or ""), options["port"]) == (config, server["ports"][0]["target"])
     assert str(parsed(counters["command"])["out"]) == server["environment"]["ABREAST_COUNTERS"]
     assert server["runtime"] == "nvidia"
+
+
+def test_the_override_for_cameras_adds_to_the_server(compose):
+    checked = compose("--file", DEPLOY / "compose.cameras.yaml", ABREAST_API_KEY="key", RENDER_GID="104")
+    assert (checked.returncode, checked.stderr) == (0, "")
+    server = json.loads(checked.stdout)["services"]["server"]
+    assert {"/models", "/tmp/argus_socket"} <= {volume["target"] for volume in server["volumes"]}
+    assert "/dev/video0" in str(server["devices"])
 
 
 def test_compose_does_not_start_without_a_key(compose):
@@ -89,7 +97,10 @@ def test_the_parts_of_the_daemon_set_agree(tmp_path):
 def test_systemd_verifies_the_units(tmp_path):
     for unit in DEPLOY.glob("systemd/*.service"):  # the program must exist
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/abreast/bin/abreast", "/bin/sh"))
-    checked = subprocess.run(["systemd-analyze", "verify", *tmp_path.iterdir()], capture_output=True, text=True)
+    units = list(tmp_path.iterdir())
+    (tmp_path / "abreast.service.d").mkdir()
+    shutil.copy(DEPLOY / "systemd" / "csi.conf", tmp_path / "abreast.service.d")
+    checked = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert checked.returncode == 0, checked.stderr
     assert "abreast" not in checked.stderr  # an unknown key is only a warning
 
