@@ -12,9 +12,10 @@ from typing import NamedTuple, get_args
 
 from benchmarks.common import verdict
 from service.admission.interface import JobSpec, Policy
+from service.tools.simulator.results import Tally
 from service.tools.simulator.scenario import BelievedTable, Scenario, load_scenario
 from service.tools.simulator.scenario_world import world_from
-from service.tools.simulator.simulation import Simulation, Tally
+from service.tools.simulator.simulation import Simulation
 from service.tools.simulator.world import World
 
 SCENARIOS = Path(__file__).resolve().parents[1] / "scenarios"

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from service.admission.interface import CostEstimates, Replica, ScheduledModel, SoloCost
+from service.tools.simulator.routes import Crops, mean_inputs, route_of, run_s, segment_name
 from service.tools.simulator.simulation import simulate
-from service.tools.simulator.world import Arrivals, World
+from service.tools.simulator.world import Arrivals, CropCounts, World
 
 BASELINES = ("deadline", "turns", "fifo")
 TOP_REQUESTS, LEAST_REQUESTS, MOST_REQUESTS = 400, 1500, 5000  # a point of the top priority is then a few requests
@@ -64,19 +65,118 @@ def _arrivals(chance, rate):
     return Arrivals(kind, rate / streams, streams, phases="random", drift=drift, jitter_ms=jitter_ms)
 
 
+def staged_workload(seed):
+    """The workload of that seed with at least one pipeline, and perhaps segments, batches and the server's cameras."""
+    world, chance = workload(seed), random.Random(f"stages {seed}")
+    solo, arrivals, routes, owners = dict(world.truth.solo), dict(world.arrivals), [], {}
+    cores = next(model.devices for model in world.models if model.name == "a")
+    surely = chance.choice(world.models)
+    for model in world.models:
+        whole = solo[Replica(model.name, model.devices[0])]
+        if "gpu" in model.devices and chance.random() < 0.5:
+            solo[Replica(model.name, "gpu")] = _batching(chance, whole)
+        if "gpu" not in model.devices and chance.random() < 0.35:
+            owners.update({replica.model: model.name for replica in _split(chance, model, whole, solo)})
+        count = chance.choice([1, 1, 1, 2]) if model is surely or chance.random() < 0.25 else 0
+        crops = [_crops(chance, f"{model.name}{n}", whole.run_s / count, cores, solo) for n in range(count)]
+        route = route_of(model.name, model.name, crops, solo, model.deadline_s, model.priority)
+        # It keeps its allowance over a lone request's time, and no stage gets more load than its model had.
+        allowance = model.deadline_s / (whole.prepare_s + whole.run_s + whole.finish_s)
+        routes.append(replace(route, deadline_s=allowance * _lone_s(route, solo)))
+        crops_s = sum(run_s(_cost(each.model, solo), min(each.counts.mean, each.most)) for each in crops)
+        each = arrivals[model.name]
+        cameras = each.kind == "periodic" and chance.random() < 0.5
+        arrivals[model.name] = replace(
+            each, per_second=each.per_second / max(1, crops_s / whole.run_s), cameras=cameras
+        )
+
+    known = {(victim.model, other.model): factor for (victim, (other,)), factor in world.truth.slowdowns.items()}
+    most, slowdowns = max(known.values()), {}
+    for victim, other in itertools.permutations(solo, 2):
+        if victim.device != other.device:
+            pair = owners.get(victim.model, victim.model), owners.get(other.model, other.model)
+            slowdowns[victim, frozenset([other])] = known.setdefault(pair, chance.uniform(1, most))
+    terms = {route.name: (route.deadline_s, route.priority) for route in routes}
+    models = [
+        ScheduledModel(
+            name, tuple(r.device for r in solo if r.model == name), *terms.get(owners.get(name, name), (1, 2))
+        )
+        for name in dict.fromkeys(replica.model for replica in solo)
+    ]
+    truth = CostEstimates(solo, 150, slowdowns)
+    return replace(world, models=models, truth=truth, estimates=truth, arrivals=arrivals, staged=routes)
+
+
+def _batching(chance, cost):
+    further = chance.uniform(0.15, 0.8)  # of a single run, for each further input
+    return replace(cost, batch_s=tuple(cost.run_s * (1 + further * n) for n in range(chance.choice([4, 8, 16]))))
+
+
+def _split(chance, model, whole, solo):
+    """Into two or three segments on the DLA, with the CPU between them, and sometimes the GPU. Returns the replicas."""
+    weights = [chance.uniform(1, 4) for _ in range(chance.choice([2, 2, 3]))]
+    parts = [(model.devices, whole.run_s * weight / sum(weights)) for weight in weights]
+    if chance.random() < 0.25:
+        parts.insert(1, (("gpu",), whole.run_s * chance.uniform(0.05, 0.3)))
+    segments = {}
+    for index, (lanes, seconds) in enumerate(parts):
+        prepare_s = whole.run_s * chance.uniform(0.05, 0.5) if index else whole.prepare_s
+        cost = SoloCost(seconds, whole.demand_gbps, prepare_s, finish_s=whole.finish_s * (index == len(parts) - 1))
+        segments.update({Replica(segment_name(model.name, index), lane): cost for lane in lanes})
+    solo.update(segments)
+    return segments
+
+
+def _crops(chance, name, detector_s, cores, solo):
+    counts = CropCounts(_log_uniform(chance, 0.5, 8), chance.choice(["fixed", "poisson", "poisson", "crowds"]))
+    each_s = detector_s * _log_uniform(chance, 0.2, 2) / max(1, counts.mean)
+    crop_s = min(chance.uniform(0.0001, 0.0004), 2 * each_s)
+    cost = SoloCost(each_s, chance.uniform(10, 50), finish_s=chance.uniform(0.0001, 0.0004), crop_s=crop_s)
+    if chance.random() < 0.25:
+        solo.update({Replica(name, core): cost for core in cores})
+    else:
+        solo[Replica(name, "gpu")] = _batching(chance, cost) if chance.random() < 0.7 else cost
+    return Crops(name, counts, chance.choice([4, 8, 16]))
+
+
+def _cost(model, solo):
+    return next(cost for replica, cost in solo.items() if replica.model == model)
+
+
+def _lone_s(route, solo):
+    """With the mean number of crops."""
+    total_s = 0
+    for model, inputs in zip([route.model, *(stage.model for stage in route.stages)], mean_inputs(route), strict=True):
+        cost = _cost(model, solo)
+        prepare_s = cost.prepare_s if cost.crop_s is None else cost.crop_s * min(math.ceil(inputs), cost.max_batch)
+        total_s += prepare_s + run_s(cost, inputs) + cost.finish_s
+    return total_s
+
+
 class Score(NamedTuple):
+    """A reply that lacks crops counts as the share of them that it has, so one with none of them counts for nothing."""
+
     top: float  # the share of the top priority's requests that are on time
-    rest: int  # the other requests that are on time
+    rest: float  # the other requests that are on time
     admitted: int
-    late: int  # with the dropped
+    late: int  # with the dropped, at whatever stage
+    crops: int = 0  # found, in the replies that were on time
+    left_out: int = 0
 
 
 def score(world, policy):
     results = simulate(replace(world, settings=replace(world.settings, policy=policy))).models
-    top = [results[model.name] for model in world.models if model.priority == 1]
+    top = [results[name] for name, route in world.routes.items() if route.priority == 1]
     on_time, late = (sum(getattr(each, key) for each in results.values()) for key in ("on_time", "late"))
-    top_on_time = sum(each.on_time for each in top)
-    return Score(top_on_time / max(1, sum(each.offered for each in top)), on_time - top_on_time, on_time + late, late)
+    top_served, crops = sum(each.served for each in top), [each.crops for each in results.values() if each.crops]
+    return Score(
+        top_served / max(1, sum(each.offered for each in top)),
+        sum(each.served for each in results.values()) - top_served,
+        on_time + late,
+        late,
+        sum(each.found for each in crops),
+        sum(each.left_out for each in crops),
+    )
 
 
 def shortfalls(ours, baselines):
@@ -86,5 +186,5 @@ def shortfalls(ours, baselines):
         if theirs.top > ours.top + 0.01:
             found.append(f"the top priority has {ours.top:.1%} on time, and {theirs.top:.1%} under {policy}")
         elif theirs.top >= ours.top - 0.01 and ours.rest < (0.9 if policy == "fifo" else 0.95) * theirs.rest:
-            found.append(f"the rest have {ours.rest} on time, and {theirs.rest} under {policy}")
+            found.append(f"the rest have {ours.rest:.0f} on time, and {theirs.rest:.0f} under {policy}")
     return found

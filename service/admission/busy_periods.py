@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from service.admission.demand import Demand
-from service.admission.streams import Rhythm
+from service.admission.rhythms import Rhythm
 
 _MOST_FORESEEN: Final = 64
 
@@ -60,13 +60,14 @@ class BusyPeriods:
 
 
 def _foresee(demand: Demand, rhythm: Rhythm, now: float, until: float) -> list[_BusyPeriod]:
-    times, jitter_s, run_s = demand.stream.times, rhythm.jitter_s, demand.interval_s * demand.servers
+    coming, jitter_s, run_s = rhythm.sources[:], rhythm.jitter_s, demand.interval_s * demand.servers
     free_at = demand.free_at(now)
     periods = [_BusyPeriod(now, max(free_at), math.inf)] if max(free_at) > now else []
     heapq.heapify(free_at)
-    for index in range(_MOST_FORESEEN):
-        cycles, source = divmod(index, rhythm.sources)
-        ready = max(now, times[source - rhythm.sources] + (cycles + 1) * rhythm.period_s) + demand.lead_s
+    for _ in range(_MOST_FORESEEN):
+        at, period_s = coming[0]
+        heapq.heapreplace(coming, (at + period_s, period_s))
+        ready = max(now, at) + demand.lead_s
         if ready > until and (not periods or ready > periods[-1].end):
             break
         start = max(ready, free_at[0])

@@ -70,6 +70,7 @@ class ReplicaCost:
         self._prepare: defaultdict[tuple[int, str | None], Tracker] = defaultdict(lambda: Tracker(solo.prepare_s))
         self.cropping = Tracker(solo.each_crop_s)  # preparing one crop
         self.max_batch = solo.max_batch
+        self.unbatched_until = -math.inf  # admission counts on no batch before then
         self.single = RunTime(1, 1)
         self._several: dict[int, RunTime] = {}  # by the number of inputs
         self.predicted_slowdown = 1.0

@@ -12,8 +12,9 @@ from typing import Final
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
 from service.admission.queues import Job, LaneQueue
+from service.admission.rhythms import Rhythm, told_rhythm
 from service.admission.state import SchedulerState
-from service.admission.streams import RequestStream, Rhythm
+from service.admission.streams import RequestStream
 
 _LEAST_LEFT: Final = 0.05  # the share of the time that more valuable streams are taken to leave
 _UNPROVEN_LOAD: Final = 0.9  # clients that wait for their replies fill a device, and yet lose nothing
@@ -35,7 +36,7 @@ class Demand:
         if state.contention.takes_turns:
             self.lanes += [lane for lane in state.lanes.values() if lane not in self.lanes and not lane.stuck]
         self.servers = max(1, round(capacity))
-        self.run_s = sum([cost.single.typical_s for cost in costs]) / len(costs)
+        self.run_s = stream.work_s or sum([cost.single.typical_s for cost in costs]) / len(costs)
         self.interval_s = self.run_s / capacity  # between its replies, at full speed
         self.lead_s = typical.ready  # a request is known this long before it needs the device
         self.slack_s = max(
@@ -43,8 +44,10 @@ class Demand:
         )
         self.margin_s = 3 * math.sqrt(typical.run.variance + typical.ready_variance)
         self.pattern = self.stream.pattern(self.servers, self.interval_s * self.servers, self.slack_s)
-        self.rate = len(self.stream.times) / self.stream.span_s(now)
-        self.goodput = self.rate * self.pattern.served_share
+        self.offered_rate = stream.rate(now)
+        reach = max(stream.reach, _LEAST_LEFT)
+        self.rate = self.offered_rate * reach
+        self.goodput = self.offered_rate * min(self.pattern.served_share, reach)
         self.load = self.rate * self.interval_s
         self.left = 1.0  # the share of the time that more valuable streams leave it
         self._steepness = 0.0
@@ -92,8 +95,12 @@ class Demand:
 
     def rhythm(self, now: float) -> Rhythm | None:
         """If its next requests can be foreseen, and leave gaps."""
-        rhythm = self.pattern.rhythm if self.load < 1 else None
-        return rhythm if rhythm and now < self.stream.times[-rhythm.sources] + 1.25 * rhythm.period_s else None
+        if self.load >= 1:
+            return None
+        if self.stream.beats and (told := told_rhythm(self.stream.sending_cameras(now), now)):
+            return told
+        repetition = self.pattern.repetition
+        return None if repetition is None else repetition.rhythm(self.stream.times, now)
 
     def ahead_on(self, lane: LaneQueue, now: float) -> list[Job]:
         """The jobs that its next request would wait for."""
@@ -106,7 +113,7 @@ class Demand:
         for lane in self.lanes:
             end = now
             for job in self.ahead_on(lane, now):
-                end = max(end, job.ready) + job.left_s
+                end = max(end, job.ready - job.early_s) + job.left_s
             ends.append(end)
         if len(ends) == self.servers:
             return ends

@@ -3,13 +3,15 @@
 import math
 from typing import Final
 
+from service.admission.batches import companions, may_run_together, members
 from service.admission.holds import hold_until, may_go_ahead
 from service.admission.outlook import Outlook
-from service.admission.queues import Job, LaneQueue, by_rank
+from service.admission.queues import Job, LaneQueue, by_rank, plan_batch
 from service.admission.state import SchedulerState
 
 _AHEAD: Final = 2  # grants beyond the running job
 _AHEAD_S: Final = 0.008  # or as many as take this long, or a very fast device would wait for the front and decoders
+_FEWER: Final = 0.7  # the step by which a batch that is too long is cut
 _CANDIDATES: Final = 3  # replicas tried on a free lane when the best is held
 
 
@@ -56,7 +58,10 @@ class Granter:
             until = self._hold_until(job, now)
             if until is None:
                 held[job.lane] = None
-                grants.append(_grant(job))
+                if job.cost.max_batch > 1:
+                    grants += self._grant_batch(job, now)
+                else:
+                    grants.append(_grant(job))
             else:
                 held.setdefault(job.lane, job)
                 wake_at = min(wake_at, until)
@@ -68,8 +73,28 @@ class Granter:
         if state.settings.grant_ahead:
             for lane in state.lanes.values():
                 while lane.waiting and _has_room_ahead(lane) and self._may_go_ahead(lane.waiting[0], now):
-                    grants.append(_grant(lane.waiting[0]))
+                    job = lane.waiting[0]
+                    if job.batch is None:
+                        grants.append(_grant(job))
+                    else:
+                        grants += [_grant(each) for each in job.batch if not each.granted]
         return grants, wake_at
+
+    def _grant_batch(self, job: Job, now: float) -> list[Job]:
+        """On a free lane: the job, and those that are prepared and can run with it."""
+        if late := [each for each in members(job) if not each.prepared]:  # nothing waits for them
+            plan_batch([each for each in members(job) if each.prepared])
+            plan_batch(late)
+        groups = companions(job)
+        while len(groups) > 1 and not self._may_run_together(groups, now):
+            del groups[min(len(groups) - 1, math.ceil(len(groups) * _FEWER)) :]
+        plan_batch(batch := [each for group in groups for each in group])
+        return [_grant(each) for each in batch]
+
+    def _may_run_together(self, groups: list[list[Job]], now: float) -> bool:
+        jobs = [job for group in groups for job in group]
+        end = now + jobs[0].cost.run_of(sum([job.own_run.inputs for job in jobs])).typical_s
+        return all(end <= job.due for job in jobs)
 
     def _may_drop(self, job: Job) -> bool:
         return True
@@ -89,12 +114,25 @@ class DispatchControl(Granter):
         return hold_until(self._state, self._outlook, job, now)
 
     def _may_go_ahead(self, job: Job, now: float) -> bool:
+        if job.run.inputs < job.cost.max_batch and job.stream.was_refused:
+            return False  # a grant would close its batch, and the device's time is short
         return may_go_ahead(self._state, self._outlook, job, now)
+
+    def _may_run_together(self, groups: list[list[Job]], now: float) -> bool:
+        return may_run_together(self._state, self._outlook, groups, now)
 
 
 def _has_room_ahead(lane: LaneQueue) -> bool:
-    count = len(lane.granted) + (lane.running is not None)
-    return lane.held is None and (count <= _AHEAD or lane.committed_s(lane.waiting[0]) < _AHEAD_S)
+    job = lane.waiting[0]
+    if job.is_room or lane.held is not None:
+        return False
+    if len(lane.granted) + (lane.running is not None) <= _AHEAD or lane.committed_s(job) < _AHEAD_S:
+        return True
+    return job.cost.max_batch > 1 and _inputs([*lane.granted, job]) <= job.cost.max_batch
+
+
+def _inputs(jobs: list[Job]) -> int:
+    return sum([job.run.inputs for job in jobs])
 
 
 def _is_free(lane: LaneQueue) -> bool:
@@ -111,6 +149,9 @@ def _candidates(lane: LaneQueue) -> list[Job]:
             found.append(job)
             if len(found) == _CANDIDATES:
                 break
+    for job in found:
+        if job.batch is not None:
+            lane.lead(job)
     return found
 
 

@@ -1,6 +1,7 @@
 """Whether time is so ample that a job needs no timetable and no price. Such a request costs the front far less."""
 
 import math
+from collections.abc import Sequence
 from typing import Final
 
 from service.admission.queues import Job
@@ -16,8 +17,8 @@ class Ease:
         self._state = state
         self._longest_s, self._least_allowed_s = 0.0, math.inf  # of any request that is admitted or expected
 
-    def has_ample_time(self, job: Job, now: float) -> bool:
-        """Whether nothing that the job does could make any request late."""
+    def has_ample_time(self, job: Job, now: float, later: Sequence[Job] = ()) -> bool:
+        """Whether nothing that the job and its later stages do could make any request late."""
         state = self._state
         if state.contention.may_exclude:
             return False
@@ -26,7 +27,14 @@ class Ease:
         self._note(job)
         depth = 0
         for lane in state.lanes.values():
-            depth = max(depth, lane.depth)
+            depth = max(depth, lane.depth + lane.runs_aside)
+        depth += job.own_run.count - 1
+        if later:
+            for room in later:
+                self._note(room)
+                depth += room.run.count - 1
+                if room.lane.stuck:
+                    return False
         return (
             _AMPLE_SLOWDOWN * (depth + _AMPLE_JOBS) * self._longest_s <= self._least_allowed_s
             and not job.lane.stuck
@@ -34,7 +42,9 @@ class Ease:
         )
 
     def _note(self, job: Job) -> None:
-        if (needs_s := job.prepare_s + job.typical_rest_s) > self._longest_s:
+        if (
+            needs_s := job.prepare_s + job.own_run.typical_s / job.own_run.count + job.cost.finish.mean
+        ) > self._longest_s:
             self._longest_s = needs_s
         if (allowed_s := job.deadline - job.arrived) < self._least_allowed_s:
             self._least_allowed_s = allowed_s
@@ -45,5 +55,5 @@ class Ease:
         for stream in (*state.configured, *state.streams.values()):
             self._note(state.typical_job(stream, max(stream.costs, key=lambda cost: cost.single.typical_s), 0.0))
         for lane in state.lanes.values():
-            for job in lane.jobs():
+            for job in (*lane.jobs(), *lane.rooms):
                 self._note(job)

@@ -6,9 +6,9 @@ from typing import Final
 
 from service.admission.busy_periods import BusyPeriods
 from service.admission.queues import Job
+from service.admission.rhythms import Rhythm
 from service.admission.rivals import Rival
 from service.admission.state import SchedulerState
-from service.admission.streams import Rhythm
 
 _MOST_PERIODS: Final = 4  # that are foreseen beyond a newcomer's forecast end
 
@@ -21,7 +21,7 @@ class Gaps:
 
     def first(self, rival: Rival, rhythm: Rhythm) -> float:
         """The job's first harmless start, if it had no queue and no deadline."""
-        now, period_s, run_s = self._now, rhythm.period_s, self._job.run.typical_s * self._stretch(rival)
+        now, period_s, run_s = self._now, rhythm.period_s, rival.run_s * self._stretch(rival)
         periods = self._busy_periods(rival, rhythm, now + period_s + run_s)
         start = periods.harmless_start(now, run_s, max(rival.harms)[0])
         return start if start < now + period_s else math.inf
@@ -29,18 +29,25 @@ class Gaps:
     def behind_queue(self, rival: Rival, rhythm: Rhythm) -> float:
         """That of a newcomer which has been forecast, if it is in time. The jobs ahead need their gaps first."""
         job, period_s, stretch, harm = self._job, rhythm.period_s, self._stretch(rival), max(rival.harms)[0]
-        if not job.gives_way and job.lane.waiting and job.start >= self._now + 1 / rival.demand.rate:
+        if (
+            not job.gives_way
+            and job.lane.waiting
+            and job.start >= (job.arrived if job.is_room else self._now) + 1 / rival.demand.rate
+        ):
             return math.inf  # in a queue and with no time in reserve, it can rely on the next request's time only
         periods = self._busy_periods(rival, rhythm, min(job.due, job.end + _MOST_PERIODS * period_s))
         start = free_at = self._now
         for other in (*self._ahead, job):
             start, run_s = max(free_at, other.start), other.end - other.start
-            if not other.granted and other.priority > rival.demand.priority:
+            if not other.granted and other.run.count and other.priority > rival.demand.priority:
                 periods.forget_before(start)
-                run_s, asked = max(run_s, other.run.typical_s * stretch), start
-                if (start := periods.harmless_start(start, run_s, harm)) > asked + period_s:
-                    return math.inf
-                periods.bear(start, run_s, harm)
+                run_s = max(run_s, other.run.typical_s * stretch) / other.run.count
+                for index in range(other.run.count):  # a room's runs may each take another gap
+                    asked = start + run_s if index else start
+                    if (start := periods.harmless_start(asked, run_s, harm)) > asked + period_s:
+                        return math.inf
+                    periods.bear(start, run_s, harm)
+                start, run_s = start - (other.run.count - 1) * run_s, other.run.count * run_s
             free_at = start + run_s
         # A job with no time in reserve is not slowed any further: other lanes wait for it.
         end = free_at if job.gives_way else start + job.end - job.start

@@ -111,6 +111,10 @@ class StageSpec(NamedTuple):
     after: int  # the earlier stage whose result it needs
     lane_of: int | None = None  # a segment must run on the lane where this stage ran
     most_inputs: int | None = None  # of crops. None is one job for each input of the stage that it follows
+    # A model may be in segments on some of its lanes only. Where the stage `segment_of` runs on none of `only_on`,
+    # this one is absent, and its followers follow what it would have followed.
+    segment_of: int | None = None
+    only_on: tuple[str, ...] = ()
 
 
 class JobSpec(NamedTuple):

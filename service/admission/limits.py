@@ -44,8 +44,12 @@ class Limits:
         )
         return Refusal("bandwidth", message, max(short / rate, job.run.typical_s))
 
-    def spend(self, job: Job) -> None:
+    def spend_budget(self, job: Job) -> None:
         if self._budget.size:
-            self._budget.tokens -= job.cost.gigabytes()
+            self._budget.tokens -= job.cost.gigabytes(job.run.inputs)
+
+    def spend(self, job: Job) -> None:
+        """For a request's first job."""
+        self.spend_budget(job)
         if job.priority == GUARANTEED:
             self._guarantees[job.cost.model].tokens -= 1

@@ -8,6 +8,7 @@ from service.admission.demand import Demand
 from service.admission.ease import Ease
 from service.admission.queues import Job
 from service.admission.rivals import Rivals
+from service.admission.runs import RunTime
 from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream
 
@@ -18,13 +19,13 @@ class Outlook:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._demands: dict[RequestStream, Demand] = {}
-        self._rivals: dict[tuple[RequestStream, ReplicaCost], Rivals] = {}
+        self._rivals: dict[tuple[RequestStream, RunTime], Rivals] = {}
         self._commitments: dict[tuple[RequestStream, ReplicaCost], tuple[float, float]] = {}
         self.ease = Ease(state)
 
     def rivals(self, job: Job, now: float) -> Rivals:
         self._renew_if_stale(now)
-        key = job.stream, job.cost
+        key = job.stream, job.priced_run
         if key not in self._rivals:
             self._rivals[key] = Rivals(self._state.contention, job, self._demands)
         return self._rivals[key]
@@ -38,7 +39,8 @@ class Outlook:
         key = job.stream, job.cost
         if key not in self._commitments:
             state = self._state
-            dormant = [stream for stream in state.configured if (stream.model, stream.priority) not in state.streams]
+            sending = {(stream.model, stream.priority) for stream in state.streams.values()}
+            dormant = [stream for stream in state.configured if (stream.model, stream.priority) not in sending]
             higher = [stream for stream in (*state.streams.values(), *dormant) if stream.priority <= job.priority]
             lower = [stream for stream in state.streams.values() if stream.priority > job.priority]
             self._commitments[key] = self._borne_s(higher, job), self._borne_s(lower, job)
@@ -48,7 +50,7 @@ class Outlook:
         borne_s = math.inf
         for stream in streams:
             burst = self._demands[stream].pattern.burstiness if stream in self._demands else 1.0
-            for cost in stream.costs if stream is not job.stream else ():
+            for cost in stream.costs if stream.family is not job.stream.family else ():
                 harm, victim = self._state.contention.harm(cost, job.cost), self._state.typical_job(stream, cost, 0.0)
                 if harm == 0 or victim.typical_end > victim.deadline or (harm < 1 and stream.priority > job.priority):
                     continue
@@ -72,7 +74,7 @@ class Outlook:
             if len(stream.times) < 2 or not costs:
                 continue
             demand = Demand(state, stream, costs, now)
-            if now < (stops_at := stream.times[-1] + demand.pattern.longest_silence_s):
+            if now < (stops_at := stream.stops_at(demand.pattern)):
                 found.append(demand)
                 until = min(until, stops_at, now + stream.span_s(now) / 8)
         found.sort(key=lambda demand: demand.precedence)

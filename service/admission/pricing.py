@@ -39,7 +39,12 @@ def is_worth(price: Price, job: Job, own: Demand | None, now: float) -> bool:
     """Deep in a full queue a request adds next to nothing, since a later one would have taken its place."""
     if price.run >= 1:
         return False
-    displaces = own.lost_to_delay(own.interval_s, max(0.0, job.start - now - own.lead_s)) / own.left if own else 0.0
+    displaces = (
+        own.lost_to_delay(own.interval_s, max(0.0, job.wait_s(now) - (job.prepare_s if job.is_room else own.lead_s)))
+        / own.left
+        if own
+        else 0.0
+    )
     if own and not job.lane.depth:
         displaces *= own.fulfilled  # or each request would leave the idle lane to the next
     return _CROWDING_WEIGHT * price.crowding <= (1 - price.run) * max(0.0, 1 - displaces) + _NEGLIGIBLE
@@ -91,15 +96,15 @@ def price_of(job: Job, rivals: Rivals, setbacks: Setbacks, gaps: Gaps, now: floa
 def _exemptions(job: Job, to_higher: float, now: float) -> tuple[bool, bool]:
     """Whether higher priority can bear its stream as a whole, and whether that has had less than its least share."""
     stream = job.stream
-    tolerated = stream.prices[job.cost].including(to_higher) < 1
-    return tolerated, stream.allowance.fill(_LEAST_SHARE, now) >= job.run.typical_s
+    tolerated = stream.price_on(job.cost).including(to_higher) < 1
+    return tolerated, stream.allowance.fill(_LEAST_SHARE, now) >= min(job.run.typical_s, stream.allowance.size)
 
 
 def _price_of_haste(job: Job, rival: Rival, now: float) -> float:
     """If it cannot pause for one request of higher priority, that suffers the slowdown of its whole queue."""
     if not rival.outranks or rival.shares_lane or job.due - job.end >= rival.demand.run_s:
         return 0.0
-    lost_to_run, wait_s = rival.demand.lost_to_run, job.start - now
+    lost_to_run, wait_s = rival.demand.lost_to_run, job.wait_s(now)
     return rival.weight * (lost_to_run(rival.harm, wait_s + rival.span_s, 0.0) - lost_to_run(rival.harm, wait_s, 0.0))
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Final
 
 from service.admission.costs import ImageKind, ReplicaCost
+from service.admission.runs import NO_RUN, RunTime
 from service.admission.streams import RequestStream
 from service.admission.tracker import Tracker
 
@@ -30,6 +31,10 @@ class Job:
     done: float = 0.0  # seconds of solo work
     was_held: bool = False
     held_s: float = 0.0
+    is_room: bool = False  # it stands for a stage whose inputs do not exist yet, and is never prepared
+    early_s: float = 0.0  # a room is planned for the latest that its inputs may come, and expected so much sooner
+    batch: "list[Job] | None" = None  # the jobs that it is planned to run with, itself among them
+    counts_on_a_batch: bool = False  # it was admitted for its share of one
     is_joined: bool = False  # it runs in another job's batch, and so has left its queue
     finished_at: float = math.inf
     start: float = 0.0  # in the last forecast
@@ -47,7 +52,8 @@ class Job:
     ) -> None:
         self.id, self.cost, self.lane, self.stream = id, cost, lane, stream
         self.arrived, self.deadline, self.image = arrived, deadline, image
-        self.run = cost.single
+        self.own_run = cost.single
+        self.run = cost.single  # in forecasts: the first of a batch has the whole run, and the others none
         self.priority = stream.priority
         self.rank = stream.priority, deadline, id
         self.preparation = tracker, scale = cost.preparation(image)
@@ -61,13 +67,24 @@ class Job:
     def hold(self, until: float) -> None:
         self.not_before, self.lane.held_until = until, max(self.lane.held_until, until)
 
+    def leave_time_for_later_stages(self) -> None:
+        """Called once it has been fitted into a timetable."""
+
+    def wait_s(self, now: float) -> float:
+        """Until its forecast start, from now or from when its inputs will exist."""
+        return self.start - (self.arrived if self.is_room else now)
+
     def gives_way_to(self, priority: float) -> bool:
         return self.gives_way and self.priority > priority
 
     @property
+    def priced_run(self) -> RunTime:
+        return self.own_run if self.run is NO_RUN else self.run
+
+    @property
     def is_tolerated(self) -> bool:
         """Whether higher priority can bear all such jobs on this replica."""
-        return self.stream.prices[self.cost].mean < 1
+        return self.stream.price_on(self.cost).mean < 1
 
     @property
     def typical_rest_s(self) -> float:
@@ -94,6 +111,15 @@ class Job:
         return left if left > 0 else -left / 2
 
 
+def plan_batch(jobs: list[Job]) -> None:
+    """They are of one replica. A single job is freed of any batch."""
+    inputs = 0
+    for job in jobs:
+        job.run, job.batch = NO_RUN, jobs if len(jobs) > 1 else None
+        inputs += job.own_run.inputs
+    jobs[0].run = jobs[0].cost.run_of(inputs)
+
+
 def by_rank(job: Job) -> tuple[int, float, int]:
     return job.rank
 
@@ -105,6 +131,9 @@ class LaneQueue:
         self.running: Job | None = None
         self.granted: list[Job] = []  # not yet started, in the order of the grants
         self.waiting: list[Job] = []  # in the order in which they are to run
+        # The rooms are among the waiting jobs, except that while time is ample they are put aside.
+        self.rooms: dict[Job, int] = {}  # the runs that each stands for
+        self.runs_aside = 0
         self.next_drop = math.inf  # no waiting job's last start is earlier
         self.held_until = -math.inf  # no waiting job's hold ends later
         self.free_at = -math.inf  # when it last ended a run
@@ -112,7 +141,7 @@ class LaneQueue:
         self.held: Job | None = None
         self.holds = 0
         self._held_since = 0.0
-        self._workers = workers
+        self.workers = workers
         self._decoding: list[Job] = []  # taken to be in a worker's hands
         self._undecoded: list[Job] = []
 
@@ -158,11 +187,51 @@ class LaneQueue:
         else:
             self._undecoded.append(job)
 
+    def keep(self, room: Job, place: int) -> None:
+        """With a place of -1 it is put aside, as all the others must be."""
+        self.rooms[room] = room.run.count
+        if place < 0:
+            self.runs_aside += room.run.count
+            return
+        self.waiting.insert(place, room)
+        self.next_drop = min(self.next_drop, room.last_start)
+
+    def lead(self, job: Job) -> None:
+        """Makes a waiting job the first of its batch."""
+        if job.batch is not None and (first := job.batch[0]) is not job and not first.granted:
+            self.waiting.remove(job)
+            self.waiting.insert(self.waiting.index(first), job)
+            job.not_before = first.not_before
+            plan_batch([job, *[other for other in job.batch if other is not job]])
+
+    def free(self, room: Job) -> int:
+        """Any number of times. Returns the place that it had among the waiting jobs, or -1."""
+        runs = self.rooms.pop(room, 0)
+        if self.runs_aside or not runs:
+            self.runs_aside -= runs
+            return -1
+        place = self.waiting.index(room)
+        del self.waiting[place]
+        return place
+
+    def put_rooms_aside(self) -> None:
+        if self.rooms and not self.runs_aside:
+            self.waiting = [job for job in self.waiting if not job.is_room]
+            self.runs_aside = sum(self.rooms.values())
+
+    def queue_rooms(self) -> None:
+        if self.runs_aside:
+            self.waiting += sorted(self.rooms, key=lambda room: room.ready)
+            self.runs_aside, self.next_drop = 0, -math.inf
+
     def discard(self, job: Job, at: float) -> None:
         # A decoder does not stop for a job that is dropped.
         self.end_preparation(job, max(at, job.ready) if job.taken and not job.granted else at)
         if job is self.held:
             self.note_held(None, at)
+        if job.batch is not None:
+            plan_batch([other for other in job.batch if other is not job])
+            plan_batch([job])
         if job is self.running:
             self.running, self.free_at = None, at
         elif not job.is_joined:
@@ -188,7 +257,12 @@ class LaneQueue:
 
     def forecast_preparation(self, job: Job, now: float) -> None:
         """Sets when a newcomer will be ready, behind the more urgent images that wait for the decoders."""
-        if self._workers is None or self._has_worker_for(job):
+        if self.workers is None:
+            return
+        if job.is_room:
+            self._forecast_room(job, self.workers, now)
+            return
+        if self._has_worker_for(job):
             return
         left = sorted([max(0.0, other.ready - now) for other in self._decoding if other.priority <= job.priority])
         rounds, turn = divmod(len(queued := [other for other in self._undecoded if other.rank < job.rank]), len(left))
@@ -209,9 +283,18 @@ class LaneQueue:
     def held_s(self, job: Job, now: float) -> float:
         return job.held_s + (now - self._held_since if job is self.held else 0.0)
 
+    def _forecast_room(self, room: Job, workers: int, now: float) -> None:
+        """The decoders must get through all the work of its priority that comes before it."""
+        works = [max(0.0, job.ready - now) for job in self._decoding if job.priority <= room.priority]
+        for job in self.waiting:
+            if not (job.taken or job.prepared) and job.rank <= room.rank:
+                works.append(job.preparation[0].mean * job.run.inputs if job.is_room else job.prepare_s)
+        if len(works) >= workers:
+            room.ready = max(room.ready, now + sum(works) / workers + room.prepare_s)
+
     def _has_worker_for(self, job: Job) -> bool:
         """Lower priority keeps no worker from higher."""
-        workers, decoding = self._workers, self._decoding
+        workers, decoding = self.workers, self._decoding
         if workers is None or len(decoding) < workers:
             return True
         return sum([other.priority <= job.priority for other in decoding]) < workers

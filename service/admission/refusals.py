@@ -4,7 +4,9 @@ from typing import Literal
 
 from service.admission.demand import Demand
 from service.admission.interface import Refusal
+from service.admission.outline import Outline
 from service.admission.queues import Job
+from service.admission.staged import StagedJob
 from service.admission.streams import GUARANTEED, RequestStream
 
 
@@ -13,11 +15,40 @@ def _ms(seconds: float) -> str:
 
 
 def _needs(job: Job, end: float) -> str:
-    return f"about {_ms(end + job.deadline - job.due - job.arrived)} on {job.lane.device}"
+    end += job.deadline - job.due
+    if isinstance(job, StagedJob):
+        return f"about {_ms(end + job.tail_s - job.request.arrived)} in all, with {_part(job)} on {job.lane.device}"
+    return f"about {_ms(end - job.arrived)} on {job.lane.device}"
+
+
+def _part(job: StagedJob) -> str:
+    if job.stage.crops is None:
+        return f"stage {job.stage.index + 1} of {job.stream.name}"
+    return f"{job.run.inputs} crop{'s' * (job.run.inputs != 1)} of {job.stream.name}"
 
 
 def _allowed(job: Job) -> str:
+    if isinstance(job, StagedJob):
+        return f"its deadline is {_ms(job.request.deadline - job.request.arrived)}"
     return f"its deadline is {_ms(job.deadline - job.arrived)}"
+
+
+def unavailable(name: str, devices: list[str]) -> Refusal:
+    """Without devices, a reload has taken one of its models."""
+    cause = f"{', '.join(devices)} is down" if devices else "one of its models is being replaced"
+    return Refusal("unavailable", f"{name} cannot run while {cause}. Retry shortly.", 1.0)
+
+
+def too_long(outline: Outline) -> Refusal:
+    spec, steps = outline.request.spec, outline.steps
+    parts = ", then ".join([f"{_ms(step.end_s - step.opens_s)} on {step.lane.device}" for step in steps])
+    crops = " and one crop" if any(step.stage.crops is not None for step in steps) else ""
+    message = (
+        f"{outline.request.chain.name} needs about {_ms(outline.total_s)} for this request even with no queue{crops} "
+        f"({parts}), and its deadline is {_ms(spec.deadline - spec.arrived)}. "
+        "Raise deadline_ms, or send a smaller image."
+    )
+    return Refusal("deadline", message, 1.0)
 
 
 def queue_full(job: Job, depth: int) -> Refusal:
@@ -26,7 +57,7 @@ def queue_full(job: Job, depth: int) -> Refusal:
 
 
 def too_late(job: Job, ahead: int) -> Refusal:
-    if job.typical_end > job.deadline:
+    if job.typical_end > job.deadline and not isinstance(job, StagedJob):
         message = (
             f"{job.cost.model.name} needs about {_ms(job.typical_end - job.arrived)} on {job.lane.device} for this "
             f"request even with no queue, and {_allowed(job)}. Raise deadline_ms, or send a smaller image."
@@ -59,7 +90,7 @@ def harms(job: Job, victim: Job) -> Refusal:
     same_lane, late_s = victim.lane is job.lane, victim.end - victim.due
     how = "going ahead of it" if same_lane else "taking memory bandwidth"
     message = (
-        f"This request would make an admitted one for {victim.cost.model.name} on {victim.lane.device} "
+        f"This request would make an admitted one for {victim.stream.name} on {victim.lane.device} "
         f"{_ms(late_s)} late by {how}. Retry shortly, or raise deadline_ms."
     )
     return Refusal("deadline" if same_lane else "bandwidth", message, max(late_s, job.run.typical_s))
@@ -67,7 +98,7 @@ def harms(job: Job, victim: Job) -> Refusal:
 
 def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusal:
     """A `crowded` request is refused for its queue or its haste, and not for its run."""
-    name, other = job.cost.model.name, _name_of(victim.stream, job)
+    name, other = job.stream.name, _name_of(victim.stream, job)
     same_lane = victim.stream is not job.stream and any(cost.replica.device == job.lane.device for cost in victim.costs)
     reason: Literal["deadline", "bandwidth"] = "deadline" if same_lane else "bandwidth"
     if crowded:
@@ -79,7 +110,7 @@ def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusa
         return Refusal(reason, message, max((job.start - now) / 2, job.run.typical_s))
     how = "keep the device from" if same_lane else "take memory bandwidth from"
     why = "has higher priority" if victim.priority < job.priority else "would lose more than one request to it"
-    remedy = "Give" if victim.stream.model == name else f"Set min_rate on {name}, or give"
+    remedy = "Give" if victim.stream.name == name else f"Set min_rate on {job.stream.family.model}, or give"
     message = (
         f"A run of {name} ({_ms(job.run.typical_s)} on {job.lane.device}) would {how} {other}, which has too little "
         f"time to spare and {why}. {remedy} {other} a longer deadline or fewer requests."
@@ -89,8 +120,8 @@ def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusa
 
 def _name_of(victim: RequestStream, job: Job) -> str:
     """One model may be called at several priorities."""
-    if victim.model != job.stream.model or victim is job.stream:
-        return victim.model
+    if victim.name != job.stream.name or victim.priority == job.priority:
+        return victim.name
     if victim.priority == GUARANTEED:
-        return f"{victim.model} within its min_rate"
-    return f"{victim.model} at priority {victim.priority}"
+        return f"{victim.name} within its min_rate"
+    return f"{victim.name} at priority {victim.priority}"

@@ -12,7 +12,9 @@ _SLOTS: Final = 4  # of a queue, for each other stream that uses it
 
 def needless_wait_s(job: Job, ahead: int, now: float) -> float:
     """In lasting overload a queue that never drains adds no throughput, and leaves no room for a surprise."""
-    standing_s = job.stream.standing_wait_s(max(0.0, job.start - now - job.prepare_s), now)
+    if job.is_room and job.cost not in job.stream.costs:
+        return 0.0  # an earlier stage on the same lanes has stood in the queue for it
+    standing_s = job.stream.standing_wait_s(max(0.0, job.wait_s(now) - job.prepare_s), now)
     if ahead <= _SHALLOW or job.stream.refused_share < _OVERLOAD_SHARE:
         return 0.0
     return standing_s * (1 - _SHALLOW / ahead)

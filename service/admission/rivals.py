@@ -7,7 +7,8 @@ from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
 from service.admission.demand import Demand
 from service.admission.queues import Job, LaneQueue
-from service.admission.streams import GUARANTEED, RequestStream, Rhythm
+from service.admission.rhythms import Rhythm
+from service.admission.streams import GUARANTEED, RequestStream
 
 _TOLERATED_LOSS: Final = 0.012  # of the highest priority's requests, as forecast, to a stream of lower priority
 _MIDDLE_WORTH: Final = 2.0  # a request of a priority that is not the highest, in those of a lower one
@@ -18,17 +19,17 @@ class Rival:
     """Prices are in requests of the job's own stream: a job is worth 1."""
 
     def __init__(self, contention: ContentionModel, job: Job, demand: Demand, weight: float) -> None:
-        self.demand, self.weight = demand, weight
-        self.is_own = demand.stream is job.stream
+        self.demand, self.weight = demand, weight * job.priced_run.count
+        self.is_own = demand.stream.family is job.stream.family
         self.outranks = demand.priority < job.priority
         self.shares_lane = job.lane in demand.lanes
-        self.run_s = job.run.typical_s
+        self.run_s = job.priced_run.typical_s / job.priced_run.count
         # For each of the stream's replicas: the share of its speed that it loses to the job, and the job to it.
         self.harms = [(contention.harm(cost, job.cost), contention.harm(job.cost, cost)) for cost in demand.costs]
         self.harm = sum([harm for harm, _ in self.harms]) / len(self.harms)
         self.suffered = max([suffered for _, suffered in self.harms if suffered < 1], default=0.0)
         self.span_s = self.run_s / (1 - self.suffered * demand.busy_share)
-        self.idle_price = 0.0 if self.is_own else weight * demand.lost_to_run(self.harm, self.span_s, 0.0)
+        self.idle_price = 0.0 if self.is_own else self.weight * demand.lost_to_run(self.harm, self.span_s, 0.0)
 
     def foreseen(self, now: float) -> Rhythm | None:
         """If the job has to look for gaps between the stream's requests."""
@@ -54,7 +55,7 @@ class Rival:
 
 
 class Rivals:
-    """It holds for as long as the demands do. `job` stands for all of its stream on its replica."""
+    """It holds for as long as the demands do. `job` stands for all of its stream and size on its replica."""
 
     def __init__(self, contention: ContentionModel, job: Job, demands: dict[RequestStream, Demand]) -> None:
         self.own = demands.get(job.stream)
@@ -74,7 +75,11 @@ class Rivals:
         self.worst_harm = 1 - math.prod(speeds.values(), start=1.0)
         self._giving_way = self._sum_giving_way(job.deadline - job.arrived)
 
-    def reserve_s(self, span_s: float) -> float:
+    def can_be_given_way(self, job: Job, now: float) -> bool:
+        """Whether a job that has been forecast has the time to let their coming requests go first."""
+        return job.priority != GUARANTEED and job.due - job.end >= self._reserve_s(job.end - max(now, job.arrived))
+
+    def _reserve_s(self, span_s: float) -> float:
         """What a job that is forecast to end in `span_s` would lose by letting their coming requests go first."""
         share, variance, longest_s = self._giving_way
         if share >= 1:
@@ -93,14 +98,15 @@ class Rivals:
 
 
 def _is_other(job: Job, demand: Demand, cost: ReplicaCost) -> bool:
-    return demand.stream is not job.stream or cost is not job.cost
+    return demand.stream is not job.stream or cost.replica.device != job.lane.device
 
 
 def _weight(victim: Demand, own: Demand | None, demands: dict[RequestStream, Demand]) -> float:
     """If every request of the job's stream had a price of 1, higher priority would lose what it tolerates."""
     if own is None or victim.priority == own.priority:
         return 1.0
-    rate = sum([demand.rate for demand in demands.values() if demand.priority == victim.priority])
+    equals = [demand for demand in demands.values() if demand.priority == victim.priority]
+    rate = sum([each.offered_rate for each in equals if each.stream.family is each.stream]) or victim.offered_rate
     weight = max(1.0, min(own.rate, 1 / own.interval_s) / (_TOLERATED_LOSS * rate))
     is_highest = not any(GUARANTEED < demand.priority < victim.priority for demand in demands.values())
     return weight if is_highest else min(weight, _MIDDLE_WORTH)

@@ -1,5 +1,7 @@
 """How long a job keeps its device."""
 
+from typing import Final
+
 
 class RunTime:
     """For one number of inputs on one replica, with nothing else running. Its `ReplicaCost` keeps it up to date."""
@@ -15,3 +17,6 @@ class RunTime:
     def __init__(self, inputs: int, count: int) -> None:
         self.inputs = inputs
         self.count = count  # of the runs that so many inputs take
+
+
+NO_RUN: Final = RunTime(0, 0)  # of a job whose input is counted in another's run

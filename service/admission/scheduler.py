@@ -17,9 +17,9 @@ from service.admission.interface import (
     StageJob,
 )
 from service.admission.outlook import Outlook
-from service.admission.places import forecast_alone
 from service.admission.policies import SCHEDULING_POLICIES
 from service.admission.queues import Job, by_rank
+from service.admission.staged import StagedRequest
 from service.admission.state import SchedulerState
 
 _EXPIRY_INTERVAL_S: Final = 0.25
@@ -51,8 +51,7 @@ class Scheduler:
         self._given_up: dict[int, Job] = {}  # while a worker may have been decoding them
         # The device of each job pushed out of a full queue, until `decide` says so.
         self._displaced: dict[int, str] = {}
-        self._requests: dict[int, tuple[JobSpec, int]] = {}  # those with stages, and their priorities
-        self._periods: dict[str, float] = {}
+        self._requests: dict[int, StagedRequest] = {}
         self._changed = False
         self._wake_at = math.inf
         self._expired_at = -math.inf
@@ -69,6 +68,9 @@ class Scheduler:
         jobs = [job for job in self._jobs.values() if job.cost.model.name == name]
         for job in jobs:
             self._forget(job, self._clock())
+        for lane in self._state.lanes.values():
+            for room in [room for room in lane.rooms if name in (room.cost.model.name, room.stream.model)]:
+                lane.free(room)
         self._admitter.forget(name)
         self._state.remove_model(name)
         return [job.id for job in jobs]
@@ -79,70 +81,60 @@ class Scheduler:
         booking = self._admitter.consider(request, now)
         if isinstance(booking, Refusal):
             return booking
-        job, lane = booking.job, booking.job.lane
-        lane.add(job, booking.place)
-        for held, until in booking.holds.items():
-            held.hold(until)
-            held.hold_checked = self._state.jobs_ended
-        if lane.depth > self._state.settings.max_queue:  # then some job in the queue has a lower priority
-            last = max(lane.waiting, key=by_rank)
-            self._displaced[last.id] = lane.device
-            self._forget(last, now)
+        job, lane, state = booking.job, booking.job.lane, self._state
+        booking.take(state.jobs_ended)
+        is_overfull = lane.depth > state.settings.max_queue
+        if booking.request is not None:
+            self._requests[request.id] = booking.request
+            for room in booking.later:
+                room.take(state.jobs_ended)
+        if is_overfull:  # then some job in the queue has a lower priority
+            self._displace(max(lane.waiting, key=by_rank), now)
         self._jobs[job.id] = job
         self._changed = True
-        if request.stages:
-            self._requests[request.id] = request, job.priority
-        return Admission(lane.device, job.end + job.cost.finish.mean, job.is_easy, job.due)
+        return Admission(lane.device, booking.end, job.is_easy, job.due)
 
     def release(
         self, request: int, stage: int, inputs: int, ids: Iterator[int], device: str | None = None
     ) -> list[StageJob] | Refusal:
-        """The stage's inputs exist now. Queues jobs for as many of them as can be finished in time, the best first."""
-        now, state = self._now(), self._state
-        if not inputs or request not in self._requests:
+        """The stage's inputs exist now. Queues jobs for as many of them as can be finished in time, the best first.
+
+        `request` is the id of the first job. A segment is never left out, and `device` is the lane that it must have.
+        """
+        if (staged := self._requests.get(request)) is None:
             return []
-        spec, priority = self._requests[request]
-        model, _, _, most_inputs = spec.stages[stage - 1]
-        costs = state.costs.get(model, [])
-        costs = [cost for cost in costs if state.lane_of(cost).up and device in (None, cost.replica.device)]
-        if not costs:
-            return Refusal("unavailable", f"{model} cannot run while its lane is down. Retry shortly.", 1.0)
-        stream, released = state.stream(model, priority, spec.deadline - now), []
-        while inputs:
-            cost = min(costs, key=lambda cost: state.lane_of(cost).work_s)
-            job = Job(next(ids), cost, state.lane_of(cost), stream, now, spec.deadline, (None, None))
-            job.run = cost.run_of(1 if most_inputs is None else min(inputs, cost.max_batch))
-            if most_inputs is not None:
-                job.preparation, job.prepare_s = (cost.cropping, job.run.inputs), cost.cropping.mean * job.run.inputs
-                job.ready = now + job.lane.transit.mean + job.prepare_s
-            if forecast_alone(job, job.lane.jobs(), now) < job.end and most_inputs is not None:
-                break
-            job.lane.add(job, len(job.lane.waiting))
-            self._jobs[job.id], self._changed = job, True
-            released.append(StageJob(job.id, job.lane.device, job.run.inputs, False, job.due))
-            inputs -= job.run.inputs
-        return released
+        jobs = self._admitter.release(staged, staged.chain.stages[stage], inputs, ids, device, self._now())
+        self._changed = True
+        if isinstance(jobs, Refusal):
+            return jobs
+        for job in jobs:
+            self._jobs[job.id] = job
+        return [StageJob(job.id, job.lane.device, job.run.inputs, job.is_easy, job.due) for job in jobs]
 
     def end_request(self, request: int) -> None:
         """Frees the room that is still kept for a request's later stages. Its queued jobs stay."""
-        self._requests.pop(request, None)
+        if (staged := self._requests.pop(request, None)) is not None:
+            for room in staged.rooms.values():
+                if room.lane.free(room) >= 0:
+                    self._changed = True
 
     def expect(self, source: str, model: str, priority: int, period_s: float | None) -> None:
         """Takes the time between a camera's requests. None forgets the camera."""
-        if period_s is None:
-            self._periods.pop(source, None)
-        else:
-            self._periods[source] = period_s
+        self._state.expect(source, model, priority, period_s if period_s and 0 < period_s < math.inf else None)
 
     def decide(self) -> Decisions:
         if not self._changed and self._clock() < self._wake_at:
             return Decisions([], [], None if self._wake_at == math.inf else self._wake_at)
         now = self._now()
         overdue, next_overdue = self._granter.overdue(now)
+        drops = []
         for job in overdue:
-            self._forget(job, now)
+            if job.is_room:
+                job.lane.free(job)
+            else:
+                self._forget(job, now)
+                drops.append(job.id)
         grants, retry_at = self._granter.grant(now)
-        drops = [job.id for job in overdue]
         if self._displaced:
             drops, self._displaced = [*self._displaced, *drops], {}
         waiting = any(lane.waiting for lane in self._state.lanes.values())
@@ -227,6 +219,8 @@ class Scheduler:
         """Returns the lane's unfinished jobs, which are forgotten and may be offered again."""
         lane, now = self._state.lanes[device], self._clock()
         lane.up = False
+        for room in list(lane.rooms):
+            lane.free(room)
         jobs = lane.jobs() + [job for job in self._jobs.values() if job.is_joined and job.lane is lane]
         for job in jobs:
             self._forget(job, now)
@@ -257,7 +251,13 @@ class Scheduler:
     def snapshot(self) -> Snapshot:
         now, state = self._now(), self._state
         lanes = [
-            LaneQueueState(lane.device, lane.up, lane.depth, lane.held is not None, lane.holds)
+            LaneQueueState(
+                lane.device,
+                lane.up,
+                lane.depth - (0 if lane.runs_aside else len(lane.rooms)),
+                lane.held is not None,
+                lane.holds,
+            )
             for lane in state.lanes.values()
         ]
         return Snapshot(
@@ -279,6 +279,13 @@ class Scheduler:
             self._expired_at = now
             self._state.expire(now)
         return now
+
+    def _displace(self, job: Job, now: float) -> None:
+        if job.is_room:
+            job.lane.free(job)
+        else:
+            self._displaced[job.id] = job.lane.device
+            self._forget(job, now)
 
     def _forget(self, job: Job, at: float) -> None:
         del self._jobs[job.id]

@@ -37,7 +37,7 @@ class Setbacks:
         job, demand, now = self._job, rival.demand, self._now
         if self._contention.takes_turns:
             busy_s = sum([other.left_s for lane in demand.lanes for other in demand.ahead_on(lane, now)])
-            return Setback(busy_s, max(busy_s, job.start - now))
+            return Setback(busy_s, max(busy_s, job.wait_s(now)))
         each = [
             self._on_its_lane(rival) if lane is job.lane else self._on_another_lane(rival, cost, lane, harm)
             for cost, lane, (harm, _) in zip(demand.costs, demand.lanes, rival.harms, strict=True)
@@ -50,12 +50,13 @@ class Setbacks:
             all_s += (left_s := other.left_s)
             if other.stream is not job.stream:
                 foreign_s += left_s
-        return Setback(foreign_s, max(job.start - self._now, all_s))
+        return Setback(foreign_s, max(job.wait_s(self._now), all_s))
 
     def _on_another_lane(self, rival: Rival, cost: ReplicaCost, lane: LaneQueue, harm: float) -> Setback:
         now, ahead = self._now, rival.demand.ahead_on(lane, self._now)
         if ahead and lane in self._timetable.queues:
-            end, former_end = ahead[-1].end, ahead[-1].former_end
+            last = ahead[-1]
+            end, former_end = last.end - last.early_s, last.former_end - last.early_s
         else:
             end = former_end = now + sum([other.left_s for other in ahead])
         free_at = max(end, now + rival.demand.lead_s)
@@ -67,7 +68,9 @@ class Setbacks:
                     squeezed_s, before_s = until - max(free_at, former_until), max(0.0, former_until - free_at)
         return Setback(
             former_end - now,
-            former_end - now + harm * max(0.0, self._job.start - free_at),
+            former_end
+            - now
+            + harm * max(0.0, self._job.start - (self._job.arrived - now if self._job.is_room else 0.0) - free_at),
             max(0.0, end - former_end - harm * rival.span_s),
             max(0.0, self._sheltered_until - free_at) * (1 - harm) if rival.suffered else 0.0,
             squeezed_s * (1 - harm),

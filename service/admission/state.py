@@ -1,12 +1,17 @@
 """The state that admission and dispatch share."""
 
 import math
+from typing import Final
 
+from service.admission.chains import Chain
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
-from service.admission.interface import CostEstimates, Overlap, ScheduledModel, SchedulerSettings
+from service.admission.interface import CostEstimates, JobSpec, Overlap, ScheduledModel, SchedulerSettings
 from service.admission.queues import Job, LaneQueue
+from service.admission.rhythms import Beat
 from service.admission.streams import RequestStream
+
+_UNBATCHED_S: Final = 0.25  # after a job has missed the batch that it was admitted for
 
 
 class SchedulerState:
@@ -18,6 +23,8 @@ class SchedulerState:
         self.lanes: dict[str, LaneQueue] = {}
         self.costs: dict[str, list[ReplicaCost]] = {}  # by model
         self.streams: dict[tuple[str, int], RequestStream] = {}
+        self.beats: dict[str, Beat] = {}  # of the cameras, by source
+        self._chains: dict[str, Chain] = {}
         self.configured: list[RequestStream] = []
         self.mask = 0  # of the running replicas
         self.jobs_ended = 0
@@ -36,17 +43,80 @@ class SchedulerState:
         self.contention.remove(self.costs.pop(name))
         self.configured = [stream for stream in self.configured if stream.model != name]
         self.streams = {key: stream for key, stream in self.streams.items() if stream.model != name}
+        self._chains = {key: chain for key, chain in self._chains.items() if not chain.has_model(name)}
         self.outlook_until = -math.inf
 
     def lane_of(self, cost: ReplicaCost) -> LaneQueue:
         return self.lanes[cost.replica.device]
 
-    def stream(self, model: str, priority: int, allowed_s: float) -> RequestStream:
-        key = model, priority
-        return self.streams.get(key) or self.streams.setdefault(key, RequestStream(*key, self.costs[model], allowed_s))
+    def working(self, model: str, device: str | None) -> list[ReplicaCost]:
+        """The model's replicas whose lanes are up, and not stuck unless all are. With a device, only the one there."""
+        costs = [
+            cost
+            for cost in self.costs.get(model) or []
+            if self.lane_of(cost).up and (device is None or cost.replica.device == device)
+        ]
+        return costs if len(costs) < 2 else [cost for cost in costs if not self.lane_of(cost).stuck] or costs
+
+    def soonest_first(self, costs: list[ReplicaCost], inputs: int) -> list[ReplicaCost]:
+        """By when they would have run so many inputs after all their work."""
+        if len(costs) == 1:
+            return costs
+        return sorted(costs, key=lambda cost: self.lane_of(cost).work_s + cost.run_of(inputs).typical_s)
+
+    def chain_of(self, request: JobSpec) -> Chain:
+        name = request.chain or request.model
+        chain = self._chains.get(name)
+        if chain is None or not chain.serves(request):
+            chain = self._chains[name] = Chain(request, self.costs)
+        return chain
+
+    def stream_of(self, request: JobSpec, label: str, model: str, priority: int) -> RequestStream:
+        """Cameras are streams apart, so that other requests do not spoil their rhythm."""
+        key = f"{label}\n" if request.source in self.beats else label, priority
+        if (stream := self.streams.get(key)) is None:
+            stream = RequestStream(model, priority, self.costs[model], request.deadline - request.arrived)
+            stream.name, self.streams[key] = request.chain or model, stream
+        return stream
+
+    def note_arrival(self, stream: RequestStream, request: JobSpec, now: float) -> None:
+        if request.source and (beat := self.beats.get(request.source)) is not None:
+            if beat.last != request.arrived:  # a request with stages arrives in several streams
+                beat.arrive(request.arrived)
+            if beat not in stream.beats:
+                stream.add_camera(beat)
+                self.outlook_until = now
+        stream.arrive(request.arrived, request.deadline - request.arrived, (request.megapixels, request.image_format))
+        if stream.has_changed:
+            self.outlook_until = now
+
+    def expect(self, source: str, model: str, priority: int, period_s: float | None) -> None:
+        """A camera keeps its phase, unless its frames go to another stream from now on."""
+        beat, self.outlook_until = self.beats.get(source), -math.inf
+        if beat is not None and period_s is not None and (beat.model, beat.priority) == (model, priority):
+            beat.period_s = period_s
+            return
+        self.beats.pop(source, None)
+        for stream in self.streams.values():
+            stream.beats = [each for each in stream.beats if each is not beat]
+        if period_s is not None:
+            self.beats[source] = Beat(model, priority, period_s)
+
+    def put_rooms_aside(self) -> None:
+        """While time is ample, no queue waits for a later stage."""
+        for lane in self.lanes.values():
+            lane.put_rooms_aside()
+
+    def queue_rooms(self) -> None:
+        """Before a timetable is made for a newcomer."""
+        for lane in self.lanes.values():
+            lane.queue_rooms()
 
     def typical_job(self, stream: RequestStream, cost: ReplicaCost, at: float) -> Job:
-        return Job(-1, cost, self.lane_of(cost), stream, at, at + stream.allowed_s, stream.image)
+        job = Job(-1, cost, self.lane_of(cost), stream, at, at + stream.allowed_s, stream.image)
+        if stream.work_s:
+            job.ready, job.deadline = at + stream.lead_s, job.typical_end + stream.slack_s
+        return job
 
     def lanes_beside(self, job: Job) -> list[LaneQueue]:
         """The other lanes whose work matters to the job, or the job to it."""
@@ -70,6 +140,8 @@ class SchedulerState:
 
     def start(self, job: Job, at: float) -> None:
         self.advance(at)
+        if job.counts_on_a_batch and job.batch is None:  # the others have gone without it
+            job.cost.unbatched_until = at + _UNBATCHED_S
         job.lane.discard(job, at)
         self._switch(self.mask | job.cost.bit, at)
         job.lane.running, job.granted, job.not_before = job, True, -math.inf

@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections import deque
-from typing import Final, NamedTuple
+from typing import Final
 
 from service.admission.costs import ImageKind, ReplicaCost
 from service.admission.rates import Bucket, RunningMean
+from service.admission.rhythms import Beat, Repetition, find_repetition
 
 GUARANTEED: Final = -1  # the priority of the requests that a `min_rate` covers
 
@@ -15,15 +16,6 @@ _STREAM_LIFE_S: Final = 2.0
 _FIRST_SPAN_S: Final = 0.25  # a new stream's rate is taken over its deadline at least, or over this
 _SHORTEST_SILENCE_S: Final = 0.05
 _STANDING_DEADLINES: Final = 3  # a queue that has not drained for so long is a standing one
-_MOST_SOURCES: Final = 16  # cameras whose frames can be told apart by their rhythm
-
-
-class Rhythm(NamedTuple):
-    """Each request comes one period after the one that came `sources` before it."""
-
-    sources: int
-    period_s: float
-    jitter_s: float
 
 
 class ArrivalPattern:
@@ -31,7 +23,7 @@ class ArrivalPattern:
 
     def __init__(self, times: list[float], servers: int, run_s: float, slack_s: float) -> None:
         self._times = times
-        self._rhythm: Rhythm | None = None
+        self._repetition: Repetition | None = None
         self._searched = False
         waits = _waits_alone(times, servers, run_s, slack_s)
         self.served_share = len(waits) / len(times)
@@ -46,36 +38,38 @@ class ArrivalPattern:
         self.longest_silence_s = max(silence_s, _SHORTEST_SILENCE_S)
 
     @property
-    def rhythm(self) -> Rhythm | None:
+    def repetition(self) -> Repetition | None:
         if not self._searched:
-            self._rhythm, self._searched = self._search_rhythm(), True
-        return self._rhythm
-
-    def _search_rhythm(self) -> Rhythm | None:
-        for sources in range(1, min(_MOST_SOURCES, max(1, len(self._times) // 2 - 1)) + 1):
-            times = self._times[-max(24, 2 * sources) - sources :]
-            periods = [later - earlier for earlier, later in zip(times, times[sources:], strict=False)]
-            shortest, longest = min(periods), max(periods)
-            if longest - shortest < (0.5 if sources == 1 else 0.15) * shortest:
-                return Rhythm(sources, (shortest + longest) / 2, (longest - shortest) / 2)
-        return None
+            self._repetition, self._searched = find_repetition(self._times), True
+        return self._repetition
 
 
 class RequestStream:
-    """The recent requests, admitted or not, for one model at one priority."""
+    """The recent requests, admitted or not, for one model at one priority.
+
+    Requests with stages are a family of streams, one for each set of lanes that they use.
+    """
+
+    # Only of a stream in such a family:
+    work_s: float = 0.0  # a request's time on its lanes
+    lead_s: float = 0.0  # from a request's arrival until it needs them
+    slack_s: float = 0.0  # its part of what the request can spare
+    reach: float = 1.0  # the share of the requests that the other streams let through
 
     def __init__(self, model: str, priority: int, costs: list[ReplicaCost], allowed_s: float) -> None:
-        self.model = model
+        self.model = self.name = model
+        self.family = self  # the stream of the first stage
         self.priority = priority
         self.costs = costs
         self.allowed_s = allowed_s  # from arrival to deadline
         self.image: ImageKind = None, None
         self.times: deque[float] = deque(maxlen=_REMEMBERED)
+        self.beats: list[Beat] = []  # of its cameras, where their periods are told
         self.refused_share = 0.0
         self._refused_at = -math.inf
         self.allowance = Bucket(2 * costs[0].single.typical_s)  # device time that it may use whatever its equals lose
         self.allowance.tokens /= 2
-        self.prices = {cost: RunningMean() for cost in costs}  # of its requests on each replica, to higher priority
+        self._prices: dict[ReplicaCost, RunningMean] = {}
         self._pattern: ArrivalPattern | None = None
         self._unseen = 0  # arrivals since the pattern was taken
         self._least_waits = [0.0, 0.0]  # in the period before this one, and in this one
@@ -95,10 +89,36 @@ class RequestStream:
         self.allowed_s, self.image = allowed_s, image
         self._unseen += 1
 
+    def add_camera(self, beat: Beat) -> None:
+        """Before its frame's arrival."""
+        self.beats.append(beat)
+        self._pattern = None
+        if not self.times:  # the period tells what a second frame would
+            self.times.append(beat.last - beat.period_s)
+
+    def sending_cameras(self, now: float) -> list[Beat]:
+        return [beat for beat in self.beats if now < beat.silent_at]
+
+    def rate(self, now: float) -> float:
+        if self.beats and (beats := self.sending_cameras(now)):
+            return sum([1 / beat.period_s for beat in beats])
+        return len(self.times) / self.span_s(now)
+
+    def stops_at(self, pattern: ArrivalPattern) -> float:
+        """When it is taken to have stopped, if no request comes."""
+        return max([beat.silent_at for beat in self.beats], default=self.times[-1] + pattern.longest_silence_s)
+
     def count(self, *, refused: bool) -> None:
         self.refused_share += (refused - self.refused_share) / 32
         if refused:
             self._refused_at = self.times[-1]
+
+    def count_reach(self, *, reached: bool) -> None:
+        self.reach += (reached - self.reach) / 32
+
+    def price_on(self, cost: ReplicaCost) -> RunningMean:
+        """Of its jobs on that replica, to higher priority."""
+        return self._prices.get(cost) or self._prices.setdefault(cost, RunningMean())
 
     def spend(self, run_s: float) -> None:
         self.allowance.tokens = max(0.0, self.allowance.tokens - run_s)
@@ -114,7 +134,9 @@ class RequestStream:
         return min(least)
 
     def recent(self, now: float) -> bool:
-        return bool(self.times) and now - self.times[-1] < _STREAM_LIFE_S
+        """Also forgets the cameras that have stopped."""
+        self.beats = self.sending_cameras(now)
+        return bool(self.beats) or (bool(self.times) and now - self.times[-1] < _STREAM_LIFE_S)
 
     def span_s(self, now: float) -> float:
         """The time over which the remembered requests came."""

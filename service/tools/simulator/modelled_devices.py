@@ -3,21 +3,27 @@
 import math
 from dataclasses import dataclass, field
 
-from service.admission.interface import CostEstimates, JobSpec, Replica, SoloCost
+from service.admission.interface import CostEstimates, Replica, SoloCost
 from service.admission.priors import SlowdownPriors
+from service.tools.simulator.modelled_requests import ModelledRequest
 
 
 @dataclass(eq=False, slots=True)
 class ModelledJob:
-    request: JobSpec
+    id: int
+    request: ModelledRequest
+    stage: int
+    inputs: int
+    due: float
     replica: Replica
     solo: SoloCost
     prepare_s: float
-    left_s: float  # of its run, at full speed
+    left_s: float  # of its run at full speed: for one input until it starts, and then for its whole batch
     finish_s: float
     prepared: bool = False
     withdrawn: bool = False
     started_at: float = 0.0
+    demand_gbps: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -26,7 +32,7 @@ class ModelledLane:
     decoding: dict[int, int] = field(default_factory=dict)  # the priorities, by id
     unprepared: list[tuple[int, float, int, ModelledJob]] = field(default_factory=list)  # a heap, the most urgent first
     granted: list[ModelledJob] = field(default_factory=list)
-    running: ModelledJob | None = None
+    running: list[ModelledJob] = field(default_factory=list)  # one batch, for which the first stands
     speed: float = 1.0
     pace: float = 1.0  # of the running job, with its slowdown
     ends_at: float = math.inf
@@ -35,6 +41,29 @@ class ModelledLane:
     def has_worker_for(self, priority: int) -> bool:
         """As in the server, lower priority keeps no decoder from higher."""
         return sum(other <= priority for other in self.decoding.values()) < self.workers
+
+    def start(self, first: ModelledJob, now: float) -> None:
+        """As in the server, granted jobs of its model join it while the longer run makes no granted job late."""
+        self.granted.remove(first)
+        self.running, solo, inputs = [first], first.solo, first.inputs
+        for other in self.granted[:] if solo.max_batch > 1 else ():
+            if other.prepared and other.replica == first.replica and inputs + other.inputs <= solo.max_batch:
+                if not self._keeps_deadlines(other, now + solo.run_s * solo.batch_ratio(inputs + other.inputs)):
+                    break
+                self.granted.remove(other)
+                self.running.append(other)
+                inputs += other.inputs
+        first.started_at, first.demand_gbps = now, solo.batch_demand_gbps(inputs)
+        first.left_s *= solo.batch_ratio(inputs)
+
+    def _keeps_deadlines(self, joining: ModelledJob, end: float) -> bool:
+        if any(end > job.due for job in self.running):
+            return False
+        for job in self.granted[: self.granted.index(joining)]:  # those that it would pass
+            end += job.solo.run_s * job.solo.batch_ratio(job.inputs)
+            if end > job.due:
+                return False
+        return True
 
 
 class ModelledDevices:
@@ -55,9 +84,9 @@ class ModelledDevices:
             work.left_s -= elapsed * lane.pace
             lane.busy_s += elapsed
             lane.ends_at = math.inf
-            self._moved_gb += elapsed * lane.pace * work.solo.demand_gbps
+            self._moved_gb += elapsed * lane.pace * work.demand_gbps
         self._moved_gb += elapsed * self.outside_gbps
-        self._running = [(lane, lane.running) for lane in self.lanes.values() if lane.running is not None]
+        self._running = [(lane, lane.running[0]) for lane in self.lanes.values() if lane.running]
         self.next_end = math.inf
         replicas = tuple(work.replica for _, work in self._running)
         for (lane, work), slowdown in zip(self._running, self._slowdowns_of(replicas), strict=True):
@@ -66,7 +95,7 @@ class ModelledDevices:
             self.next_end = min(self.next_end, lane.ends_at)
 
     def count_host_traffic(self, work: ModelledJob) -> None:
-        self._moved_gb += work.solo.host_bytes / 1e9
+        self._moved_gb += work.inputs * work.solo.host_bytes / 1e9
 
     def take_traffic_gb(self, now: float) -> float:
         """What the memory controller has moved since the last call."""

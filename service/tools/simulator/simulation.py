@@ -4,69 +4,17 @@ import heapq
 import itertools
 import math
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-from service.admission.interface import JobSpec, Refusal, Replica, ScheduledModel, Snapshot
+from service.admission.interface import JobSpec, Refusal, Replica, StageJob
 from service.admission.scheduler import Scheduler
-from service.common.percentiles import nearest_rank
 from service.tools.simulator.modelled_devices import ModelledDevices, ModelledJob, ModelledLane
-from service.tools.simulator.world import Change, World
+from service.tools.simulator.modelled_requests import ModelledRequest
+from service.tools.simulator.results import SimulationResult, Tally
+from service.tools.simulator.world import Change, Route, World
 
 _METER_INTERVAL_S = 0.5
-
-
-@dataclass(frozen=True)
-class ModelResult:
-    offered: int
-    refused: int
-    on_time: int
-    late: int  # with the dropped
-    dropped: int
-    goodput_per_s: float
-    p99_ms: float | None  # of the answered requests; None if there were none
-    refusals: dict[str, int]  # by reason
-
-    @property
-    def on_time_share(self) -> float:
-        """Of the offered requests."""
-        return self.on_time / self.offered if self.offered else 1.0
-
-    @property
-    def kept_share(self) -> float:
-        """Of the admitted requests, those on time."""
-        return self.on_time / (self.on_time + self.late) if self.on_time + self.late else 1.0
-
-
-@dataclass(frozen=True)
-class SimulationResult:
-    models: dict[str, ModelResult]
-    busy: dict[str, float]  # each device's share of the time
-    snapshot: Snapshot  # the scheduler's view at the end
-
-
-@dataclass
-class Tally:
-    offered: int = 0
-    on_time: int = 0
-    dropped: int = 0
-    refusals: Counter[str] = field(default_factory=Counter)
-    latencies: list[float] = field(default_factory=list)
-
-    def outcome(self, seconds: float) -> ModelResult:
-        ordered = sorted(self.latencies)
-        return ModelResult(
-            offered=self.offered,
-            refused=self.refusals.total(),
-            on_time=self.on_time,
-            late=len(ordered) - self.on_time + self.dropped,
-            dropped=self.dropped,
-            goodput_per_s=self.on_time / seconds,
-            p99_ms=1e3 * nearest_rank(ordered, 99) if ordered else None,
-            refusals=dict(self.refusals),
-        )
 
 
 def simulate(world: World) -> SimulationResult:
@@ -81,19 +29,19 @@ class Simulation:
         self._scheduler = Scheduler(world.models, world.estimates, world.settings, lambda: self._now)
         self._devices = ModelledDevices(world.truth, world.settings.prepare_workers)
         # Each model has generators of its own, so that every policy meets the same load and the same noise.
-        self._noises = {model.name: random.Random(f"{world.seed} {model.name} noise") for model in world.models}
+        self._noises = {name: random.Random(f"{world.seed} {name} noise") for name in world.routes}
         self._order = itertools.count()
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._work: dict[int, ModelledJob] = {}
-        self._tallies = {model.name: Tally() for model in world.models}
+        self._tallies = {name: Tally() for name in world.routes}
 
     def run(self) -> SimulationResult:
         world, events, devices = self._world, self._events, self._devices
-        for model in world.models:
-            if model.name in world.arrivals:
-                self._await_arrival(
-                    model, world.arrivals[model.name].times(random.Random(f"{world.seed} {model.name}"))
-                )
+        for name, route in world.routes.items():
+            arrivals = world.arrivals[name]
+            for stream in range(arrivals.streams) if arrivals.cameras and arrivals.per_second else ():
+                self._scheduler.expect(_camera(route, stream), name, route.priority, 1 / arrivals.per_second)
+            self._await_arrival(route, arrivals.times(random.Random(f"{world.seed} {name}")))
         for change in world.changes:
             if change.at_s < world.seconds:
                 self._at(change.at_s, self._change, change)
@@ -117,37 +65,47 @@ class Simulation:
     def _at(self, at: float, handle: Callable[[Any], None], argument: object) -> None:
         heapq.heappush(self._events, (at, next(self._order), handle, argument))
 
-    def _jitter(self, model: str, noise: float) -> float:
-        """Log-normal, so that a large noise has the long tail of real timings. The mean is 1."""
-        return math.exp(self._noises[model].gauss(-noise * noise / 2, noise)) if noise else 1.0
+    def _jitters(self, request: ModelledRequest) -> list[float]:
+        """For a job's three times. Log-normal, so that a large noise has the long tail of real timings, with mean 1."""
+        noises = self._world.host_noise, self._world.noise, self._world.host_noise
+        return [math.exp(request.chance.gauss(-noise * noise / 2, noise)) if noise else 1.0 for noise in noises]
 
     def _tally(self, request: JobSpec) -> Tally:
-        return self._tallies[request.model]
+        return self._tallies[request.chain]
 
-    def _await_arrival(self, model: ScheduledModel, times: Iterator[float]) -> None:
-        at = next(times, math.inf)
+    def _await_arrival(self, route: Route, times: Iterator[tuple[float, int]]) -> None:
+        at, stream = next(times, (math.inf, 0))
         if at < self._world.seconds:
-            self._at(at, self._arrive, (model, times))
+            self._at(at, self._arrive, (route, times, stream))
 
-    def _arrive(self, source: tuple[ScheduledModel, Iterator[float]]) -> None:
-        model, now = source[0], self._now
-        self._await_arrival(*source)
-        request = JobSpec(next(self._order), model.name, now, now + model.deadline_s, model.priority)
-        tally = self._tally(request)
+    def _arrive(self, source: tuple[Route, Iterator[tuple[float, int]], int]) -> None:
+        (route, times, stream), now = source, self._now
+        self._await_arrival(route, times)
+        camera = _camera(route, stream) if self._world.arrivals[route.name].cameras else ""
+        terms = now, now + route.deadline_s, route.priority
+        spec = JobSpec(next(self._order), route.model, *terms, stages=route.stages, chain=route.name, source=camera)
+        request = ModelledRequest(spec, route, self._noises[route.name])
+        jitter = self._jitters(request)
+        tally = self._tally(spec)
         tally.offered += 1
-        world = self._world
-        jitter = [self._jitter(model.name, noise) for noise in (world.host_noise, world.noise, world.host_noise)]
-        answer = self._scheduler.offer(request)
+        answer = self._scheduler.offer(spec)
         if isinstance(answer, Refusal):
             tally.refusals[answer.reason] += 1
-            return
-        replica = Replica(model.name, answer.device)
-        solo = world.truth.solo[replica]
-        times = solo.prepare_s * jitter[0], solo.run_s * jitter[1], solo.finish_s * jitter[2]
-        work = self._work[request.id] = ModelledJob(request, replica, solo, *times)
-        lane = self._devices.lanes[answer.device]
-        urgency = (0, now) if self._world.settings.policy == "fifo" else (request.priority, request.deadline)
-        heapq.heappush(lane.unprepared, (*urgency, request.id, work))
+        else:
+            self._submit(request, 0, StageJob(spec.id, answer.device, 1, answer.is_easy, answer.due), jitter)
+
+    def _submit(self, request: ModelledRequest, stage: int, job: StageJob, jitter: list[float]) -> None:
+        spec = request.spec
+        replica = Replica(spec.stages[stage - 1].model if stage else spec.model, job.device)
+        solo = self._world.truth.solo[replica]
+        prepare_s = job.inputs * solo.each_crop_s if stage in request.crops else solo.prepare_s
+        times = prepare_s * jitter[0], solo.run_s * jitter[1], solo.finish_s * jitter[2]
+        work = self._work[job.id] = ModelledJob(job.id, request, stage, job.inputs, job.due, replica, solo, *times)
+        request.devices[stage] = job.device
+        request.open_jobs += 1
+        lane = self._devices.lanes[job.device]
+        urgency = (0, spec.arrived) if self._world.settings.policy == "fifo" else (spec.priority, spec.deadline)
+        heapq.heappush(lane.unprepared, (*urgency, job.id, work))
         self._feed_workers(lane)
 
     def _feed_workers(self, lane: ModelledLane) -> None:
@@ -160,9 +118,9 @@ class Simulation:
     def _prepared(self, work: ModelledJob) -> None:
         lane = self._devices.lanes[work.replica.device]
         work.prepared = True
-        del lane.decoding[work.request.id]
+        del lane.decoding[work.id]
         self._devices.count_host_traffic(work)
-        self._scheduler.prepared(work.request.id, self._now, work.prepare_s)
+        self._scheduler.prepared(work.id, self._now, work.prepare_s)
         self._feed_workers(lane)
         self._start_next(lane)
 
@@ -179,40 +137,62 @@ class Simulation:
                 self._start_next(lane)
 
     def _drop(self, work: ModelledJob) -> None:
-        del self._work[work.request.id]
+        """Whatever its stage, its request has failed."""
+        del self._work[work.id]
         work.withdrawn = True
-        self._tally(work.request).dropped += 1
+        if not work.request.is_dropped:
+            work.request.is_dropped = True
+            self._tally(work.request.spec).dropped += 1
+            self._scheduler.end_request(work.request.spec.id)
 
     def _start_next(self, lane: ModelledLane) -> None:
-        while lane.running is None and (work := next((work for work in lane.granted if work.prepared), None)):
-            lane.granted.remove(work)
-            if work.request.deadline <= self._now:
-                self._scheduler.remove(work.request.id)
+        while not lane.running and (work := next((work for work in lane.granted if work.prepared), None)):
+            if work.request.spec.deadline <= self._now:
+                lane.granted.remove(work)
+                self._scheduler.remove(work.id)
                 self._drop(work)
                 continue
-            work.started_at = self._now
-            lane.running = work
+            lane.start(work, self._now)
             self._devices.retime(self._now)
-            self._scheduler.started(work.request.id, self._now)
+            self._scheduler.started(work.id, self._now)
+            for other in lane.running[1:]:
+                self._scheduler.joined(other.id, self._now)
 
     def _finish_runs(self) -> None:
         now = self._now
         ended = [lane for lane in self._devices.lanes.values() if lane.ends_at <= now]
         for lane in ended:
-            work, lane.running = lane.running, None
-            assert work is not None
-            self._scheduler.finished(work.request.id, now, now - work.started_at)
-            self._at(now + work.finish_s, self._reply, work)
+            batch, lane.running = lane.running, []
+            for work in batch:
+                self._scheduler.finished(work.id, now, now - batch[0].started_at)
+                self._at(now + work.finish_s, self._take_result, work)
         self._devices.retime(now)
         for lane in ended:
             self._start_next(lane)
 
-    def _reply(self, work: ModelledJob) -> None:
-        request = self._work.pop(work.request.id).request
-        self._scheduler.completed(request.id, self._now)
-        tally = self._tally(request)
-        tally.latencies.append(self._now - request.arrived)
-        tally.on_time += self._now <= request.deadline
+    def _take_result(self, work: ModelledJob) -> None:
+        request, spec = self._work.pop(work.id).request, work.request.spec
+        self._scheduler.completed(work.id, self._now)
+        request.open_jobs -= 1
+        if request.is_dropped:
+            return
+        for stage in request.stages_after(work.stage, work.replica.device):
+            self._release(request, stage, work)
+        if not request.open_jobs:
+            self._scheduler.end_request(spec.id)
+            tally = self._tally(spec)
+            tally.latencies.append(self._now - spec.arrived)
+            if self._now <= spec.deadline:
+                tally.count_on_time(sum(request.crops.values()), request.left_out)
+
+    def _release(self, request: ModelledRequest, stage: int, before: ModelledJob) -> None:
+        lane_of, inputs = request.spec.stages[stage - 1].lane_of, request.crops.get(stage, before.inputs)
+        device = None if lane_of is None else request.devices[lane_of]
+        jobs = self._scheduler.release(request.spec.id, stage, inputs, self._order, device)
+        assert not isinstance(jobs, Refusal), "no modelled lane goes down"
+        request.left_out += inputs - sum(job.inputs for job in jobs)
+        for job in jobs:
+            self._submit(request, stage, job, self._jitters(request))
 
     def _change(self, change: Change) -> None:
         self._devices.retime(self._now)
@@ -226,3 +206,7 @@ class Simulation:
         self._scheduler.observe_bandwidth(self._devices.take_traffic_gb(self._now) / _METER_INTERVAL_S)
         if self._now + _METER_INTERVAL_S < self._world.seconds:
             self._at(self._now + _METER_INTERVAL_S, self._read_meter, None)
+
+
+def _camera(route: Route, stream: int) -> str:
+    return f"{route.name} {stream}"
