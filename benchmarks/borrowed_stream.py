@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from engines.core.engine import Slot
 from engines.core.plan import Artifact
 from engines.gpu.driver import call, import_bindings
 from engines.gpu.engine import GpuEngine
-from engines.gpu.memory import Mirror
+from engines.gpu.memory import Transfer
+from engines.gpu.stations import Station
 
 
 class BorrowingEngine(GpuEngine):
@@ -17,11 +17,9 @@ class BorrowingEngine(GpuEngine):
         self.runs = 1  # of the network for each `submit`, to stand for a larger one
         super().__init__(artifact, slots=slots)
 
-    def submit(self, slot: Slot) -> None:
-        for _ in range(self.runs - 1):
-            with self._on_device:
-                self._runs[slot].enqueue()
-        super().submit(slot)
+    def _launch(self, station: Station, count: int) -> None:
+        for _ in range(self.runs):
+            super()._launch(station, count)
 
     def _open_stream(self) -> Any:
         return super()._open_stream() if self._borrowed is None else BorrowedStream(int(self._borrowed))
@@ -35,11 +33,15 @@ class BorrowedStream:
         self._events: list[Any] = []
         self.handle = handle
 
-    def upload(self, mirror: Mirror) -> None:
-        call(self._driver.cuMemcpyHtoDAsync, mirror.device, mirror.host.ctypes.data, mirror.host.size, self.handle)
+    def upload(self, transfer: Transfer) -> None:
+        call(
+            self._driver.cuMemcpyHtoDAsync, transfer.device, transfer.host.ctypes.data, transfer.host.size, self.handle
+        )
 
-    def download(self, mirror: Mirror) -> None:
-        call(self._driver.cuMemcpyDtoHAsync, mirror.host.ctypes.data, mirror.device, mirror.host.size, self.handle)
+    def download(self, transfer: Transfer) -> None:
+        call(
+            self._driver.cuMemcpyDtoHAsync, transfer.host.ctypes.data, transfer.device, transfer.host.size, self.handle
+        )
 
     def create_event(self) -> Any:
         flags = self._driver.CUevent_flags

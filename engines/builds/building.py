@@ -6,10 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from engines.builds.keys import BuildKeys
+from engines.builds.parts import with_parts
 from engines.builds.store import MANIFEST_FILE, Store, key_digest
 from engines.core.devices import DeviceKind
-from engines.core.plan import Artifact, BuildConfig, Plan
+from engines.core.plan import DEVICE_GRAPH_FILE, Artifact, BuildConfig, Plan
 from engines.core.progress import Progress
+from engines.gpu.batch_sizes import default_max_batch
+from engines.gpu.manifest import NO_BATCHES_FILE
 from engines.tensorrt.library import check_precision
 
 
@@ -27,8 +30,6 @@ def build_artifact(
     # What only another device's build depends on must not cost this one a rebuild.
     if kind != "dla":
         build_config = build_config.model_copy(update={"unsupported_on": "cpu"})
-    if kind != "gpu":
-        build_config = build_config.model_copy(update={"max_batch": None})
     machine = {} if kind == "cpu" else {**(board or {}), **toolchain(kind)}
     keys = BuildKeys(build_config, kind, machine)
     check_precision(build_config.precision)  # before the time that calibration takes
@@ -52,17 +53,33 @@ def build_artifact(
             from engines.gpu.builder import build_engine
 
             timing_cache = timing_cache_path(store, machine)
-            build_engine(Plan.load(folder), folder, folder, timing_cache=timing_cache, progress=progress)
+            build_engine(
+                Plan.load(folder), folder, folder, timing_cache=timing_cache, max_batch=max_batch, progress=progress
+            )
 
     planned = store.entry("plans", keys.of_plan(), plan, progress)
-    folder = store.entry(kind, keys.of_build(planned), build, progress)
-    return Artifact(
-        plan=Plan.load(folder),
+    max_batch = 1
+    if kind == "gpu":
+        graph_bytes = (planned / DEVICE_GRAPH_FILE).stat().st_size
+        max_batch = build_config.max_batch or default_max_batch(Plan.load(planned), graph_bytes)
+    folder = store.entry(kind, keys.of_build(planned, max_batch), build, progress)
+    artifact = Artifact(
+        plan=_load_plan(folder, build_config.max_batch),
         folder=folder,
         plan_folder=planned,
         first_release_key=keys.of_first_release(),
         sha256=keys.sha256,
     )
+    return with_parts(artifact, lambda part: build_artifact(part, "gpu", store, progress, board))
+
+
+def _load_plan(folder: Path, max_batch: int | None) -> Plan:
+    """With a warning where the user asked for batches and gets none."""
+    plan, reason = Plan.load(folder), folder / NO_BATCHES_FILE
+    if max_batch is None or not reason.exists():
+        return plan
+    warning = f"max_batch is {max_batch}, but the GPU runs one input at a time. {reason.read_text(encoding='utf-8')}"
+    return plan.model_copy(update={"warnings": (*plan.warnings, warning)})
 
 
 def timing_cache_path(store: Store, machine: Mapping[str, str]) -> Path:

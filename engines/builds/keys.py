@@ -25,7 +25,7 @@ _WORDING = {
     "assumed",
     "question",
 }  # the parts of a plan that only explain it
-_NOT_BUILT = {"path", "calibration", "label_count"}
+_NOT_BUILT = {"path", "calibration", "label_count", "max_batch"}
 # Release 0.1.0 keyed a build by these settings, and by these digests of its own source files.
 _FIRST_SETTINGS = {"precision", "task", "input_size", "anchors", "preprocess", "fp16_layers"}
 _LATER_KEYS = {"fit", "channels", "scale"}  # of preprocess
@@ -42,11 +42,12 @@ class BuildKeys:
         self.sha256 = digests[0]
 
     def of_plan(self) -> dict[str, object]:
-        settings = self._recipe.model_dump(mode="json", exclude={"path", "calibration"})
+        settings = self._recipe.model_dump(mode="json", exclude={"path", "calibration", "max_batch"})
         return {**self._sources, "settings": settings, "target": self._kind, "code": _package_digest()}
 
-    def of_build(self, plan_folder: Path) -> dict[str, object]:
+    def of_build(self, plan_folder: Path, max_batch: int = 1) -> dict[str, object]:
         return {
+            **({"max_batch": max_batch} if max_batch > 1 else {}),
             # The model and the settings too, since the DLA's builder may have to plan again.
             **self._sources,
             "settings": self._recipe.model_dump(mode="json", exclude=_NOT_BUILT, exclude_defaults=True),

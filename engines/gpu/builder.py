@@ -4,13 +4,17 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx.shape_inference import infer_shapes
 
 from engines.core.errors import BuildError
 from engines.core.plan import DEVICE_GRAPH_FILE, Plan
 from engines.core.progress import Progress
-from engines.gpu.manifest import ENGINE_FILE, Binding, Manifest
+from engines.gpu.batch_sizes import FIRST_SHARING_PROFILES, STATIONS, batch_sizes
+from engines.gpu.manifest import NO_BATCHES_FILE, BatchManifest, Binding, Manifest
 from engines.gpu.timing_cache import TimingCache
 from engines.gpu.wrapping import wrap_graph
+from engines.graph.batching import NotBatchable, batched_model
+from engines.graph.network import Network
 from engines.tensorrt.building import ParsedNetwork, create_config, run_build
 from engines.tensorrt.library import (
     FIRST_WITHOUT_PRECISION_FLAGS,
@@ -28,43 +32,85 @@ HALF_IN_TENSORRT = {"Resize", "Upsample", "TopK", "Min", "Max"}
 
 
 def build_engine(
-    plan: Plan, plan_folder: Path, out: Path, *, timing_cache: Path, progress: Progress = lambda text: None
+    plan: Plan,
+    plan_folder: Path,
+    out: Path,
+    *,
+    timing_cache: Path,
+    max_batch: int = 1,
+    progress: Progress = lambda text: None,
 ) -> None:
-    """Writes the engine and its manifest into `out`. `timing_cache` should be one file a GPU and TensorRT version."""
-    trt = import_tensorrt()
-    has_flags = tensorrt_version() < FIRST_WITHOUT_PRECISION_FLAGS
+    """Writes the engine and its manifest into `out`. `timing_cache` should be one file a GPU and TensorRT version.
+
+    With `max_batch` above one, it also writes an engine for batches, or else why there is none.
+    """
     check_precision(plan.precision)
-    wrapped = wrap_graph(onnx.load(plan_folder / DEVICE_GRAPH_FILE), plan)
-    builder = create_builder()
-    convert = plan.precision == "fp16" and not has_flags
+    _build(onnx.load(plan_folder / DEVICE_GRAPH_FILE), plan, (), out, timing_cache, progress)
+    if max_batch == 1:
+        return
+    sizes = batch_sizes(max_batch, shares_profile=tensorrt_version() >= FIRST_SHARING_PROFILES)
+    try:
+        model = batched_model(Network.from_model(infer_shapes(onnx.load(plan_folder / DEVICE_GRAPH_FILE))))
+        _build(model, plan, sizes, out, timing_cache, progress)
+        return
+    except NotBatchable as error:
+        reason = f"The model cannot run in batches: {error}. Set max_batch = 1."
+    except BuildError as error:
+        reason = str(error)
+    progress(reason)
+    (out / NO_BATCHES_FILE).write_text(reason, encoding="utf-8")
+
+
+def _build(
+    model: onnx.ModelProto, plan: Plan, sizes: tuple[int, ...], out: Path, cache_path: Path, progress: Progress
+) -> None:
+    """The engine for these sizes of batch. With none, the static one."""
+    wrapped, builder = wrap_graph(model, plan, is_batched=bool(sizes)), create_builder()
+    convert = plan.precision == "fp16" and tensorrt_version() >= FIRST_WITHOUT_PRECISION_FLAGS
     parsed = ParsedNetwork(builder, _in_half(wrapped.model) if convert else wrapped.model)
     manifest = Manifest(
-        tensorrt=trt.__version__,
+        tensorrt=import_tensorrt().__version__,
         inputs=_as_parsed(wrapped.inputs, parsed.inputs),
         outputs=_as_parsed(wrapped.outputs, parsed.outputs),
         shortlist=wrapped.shortlist,
     )
-    engine = _build(builder, parsed, plan, timing_cache, progress)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / ENGINE_FILE).write_bytes(engine)
-    manifest.save(out)
-
-
-def _build(builder: Any, parsed: ParsedNetwork, plan: Plan, cache_path: Path, progress: Progress) -> bytes:
     what = f"the {plan.precision.upper()} GPU engine"
+    if sizes:
+        manifest, what = BatchManifest(**dict(manifest), sizes=sizes), f"{what} for batches of up to {sizes[-1]}"
     for afresh in (False, True):
         config = _configure(builder, parsed, plan)
+        if sizes:
+            _add_profiles(builder, config, manifest.inputs, sizes)
         cache = TimingCache(config, cache_path, afresh=afresh)
         if (engine := run_build(builder, parsed, config, what, progress)) is not None:
             cache.save()
-            return engine
+            out.mkdir(parents=True, exist_ok=True)
+            (out / manifest.engine_file).write_bytes(engine)
+            manifest.save(out)
+            return
         if not cache.was_loaded:
             break
         progress("The build failed. Trying once more without the timing cache.")
     raise BuildError(
         f"TensorRT could not build {what} ({summarize(take_messages())}). "
-        'Free some memory, try another precision, or run the model on "cpu".'
+        + (
+            "Free some memory, and lower max_batch."
+            if sizes
+            else 'Free some memory, try another precision, or run the model on "cpu".'
+        )
     )
+
+
+def _add_profiles(builder: Any, config: Any, inputs: tuple[Binding, ...], sizes: tuple[int, ...]) -> None:
+    """All are alike, so that the kernels are timed once: for half the largest batch."""
+    version = tensorrt_version()
+    if FIRST_SHARING_PROFILES <= version < (10, 0):  # from 10 on they always share
+        config.set_preview_feature(import_tensorrt().PreviewFeature.PROFILE_SHARING_0806, True)
+    for _ in range(1 if version >= FIRST_SHARING_PROFILES else STATIONS * len(sizes)):
+        profile = builder.create_optimization_profile()
+        for binding in inputs:
+            profile.set_shape(binding.tensor, *map(binding.shape, (sizes[0], max(sizes[0], sizes[-1] // 2), sizes[-1])))
+        config.add_optimization_profile(profile)
 
 
 def _configure(builder: Any, parsed: ParsedNetwork, plan: Plan) -> Any:

@@ -2,127 +2,133 @@
 
 import logging
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from pathlib import Path
 
-from engines.core.engine import Engine, Shortlist, Slot
+from engines.core.engine import Engine, Slot
 from engines.core.errors import DeviceUnavailable
 from engines.core.plan import Artifact
+from engines.core.tensors import size_bytes
+from engines.gpu.batch_sizes import STATIONS
 from engines.gpu.context import Context
-from engines.gpu.driver import CudaError, import_pycuda
-from engines.gpu.manifest import SCORE_COLUMN, Manifest
-from engines.gpu.memory import Mirror
+from engines.gpu.driver import import_pycuda
+from engines.gpu.manifest import SCORE_COLUMN, BatchManifest, Manifest
 from engines.gpu.network import LoadedNetwork
-from engines.gpu.replay import CudaGraph
+from engines.gpu.stations import BatchStation, Launch, SlotRows, SlotStation, Station
 from engines.gpu.streams import Stream
-from engines.tensorrt.library import summarize, take_messages
+
+MOST_SLOT_BYTES = 32 << 20  # of pinned memory, beyond what one full batch and the single runs need
 
 log = logging.getLogger("abreast")
 
 
-class _Run:
-    """What stands behind a slot. Each has device buffers of its own, so that copies overlap the next run."""
-
-    def __init__(
-        self, cuda: Any, manifest: Manifest, network: LoadedNetwork, stream: Stream, cleanup: ExitStack
-    ) -> None:
-        mirrors = []
-        for bindings in (manifest.inputs, manifest.outputs, manifest.shortlist):
-            mirrors.append(Mirror(cuda, bindings))
-            cleanup.callback(mirrors[-1].free)
-        self.inputs, self.outputs, self.picked = mirrors
-        picked = [item.memory.view(item.spec.dtype).reshape(item.spec.shape) for item in self.picked.buffers.values()]
-        self.shortlist = Shortlist(*picked) if picked else None
-        self.slot = Slot(self.inputs.buffers, self.outputs.buffers)
-        self.graph: CudaGraph | None = None
-        self._stream = stream
-        self._context = network.create_context(self.inputs.addresses | self.outputs.addresses | self.picked.addresses)
-        self.copied, self.done = stream.create_event(), stream.create_event()
-        cleanup.callback(self._close)
-
-    def enqueue(self) -> None:
-        """The network and the copy of its results. Each call gives up the GIL, so the graph has both."""
-        if self.graph is not None:
-            self.graph.launch()
-            return
-        if not self._context.execute_async_v3(self._stream.handle):
-            raise CudaError(f"TensorRT cannot start a run: {summarize(take_messages())}")
-        self._stream.download(self.outputs if self.shortlist is None else self.picked)
-
-    def record_graph(self) -> None:
-        self.graph = CudaGraph(self._stream.handle, self.enqueue)
-
-    def _close(self) -> None:
-        if self.graph is not None:
-            self.graph.close()
-        self._context = self.copied = self.done = self.slot.shortlist = self.shortlist = None
-
-
 class GpuEngine(Engine):
-    queue_depth = 2
+    queue_depth = STATIONS
+    batch_sizes: tuple[int, ...] = (1,)  # a run takes as long as one of the first of these that holds it
 
     def __init__(self, artifact: Artifact, *, slots: int = 1) -> None:
+        """`slots` counts runs. With batches there are that many full ones' worth, as far as memory allows."""
         manifest = Manifest.load(artifact.folder)
         self._cuda = cuda = import_pycuda()
         self._cleanup = ExitStack()
-        self._submitted: deque[Slot] = deque()
+        self._submitted: deque[tuple[Sequence[Slot], Station]] = deque()
+        self._own: dict[Slot, Station] = {}  # without batches
+        self._shared: deque[Station] = deque()  # with batches: taken in turn
         self._on_device = Context(cuda)
         with self._on_device, ExitStack() as cleanup:
             self._compute = self._open_stream()
             cleanup.callback(self._compute.close)
             self._copies = self._open_stream()
             cleanup.callback(self._copies.close)
-            network = LoadedNetwork(cuda, artifact.folder, manifest)
-            cleanup.callback(network.close)
-            runs = [_Run(cuda, manifest, network, self._compute, cleanup) for _ in range(slots)]
-            self._runs = {run.slot: run for run in runs}
-            self.slots = list(self._runs)
-            self._record_graphs(runs)
+            network = LoadedNetwork(cuda, artifact.folder, manifest, cleanup)
+            if BatchManifest.is_in(artifact.folder):
+                self._open_batches(artifact.folder, network, slots, cleanup)
+            else:
+                stations = [SlotStation(cuda, network, self._compute, cleanup) for _ in range(slots)]
+                self._own = {station.slot: station for station in stations}
+                self.slots = list(self._own)
+            self._record_graphs()
             self._cleanup = cleanup.pop_all()
+        self._cleanup.callback(self._forget_shortlists)
 
     def _open_stream(self) -> Stream:
         """A subclass can put the work on a stream of its own."""
         return Stream(self._cuda)
 
-    def _record_graphs(self, runs: list[_Run]) -> None:
-        for run in runs:  # a context's first run sets things up in ways that cannot be recorded
-            self._compute.upload(run.inputs)
-            run.enqueue()
+    def _open_batches(self, folder: Path, single: LoadedNetwork, runs: int, cleanup: ExitStack) -> None:
+        cuda, manifest = self._cuda, BatchManifest.load(folder)
+        batched = LoadedNetwork(cuda, folder, manifest, cleanup)
+        self.max_batch, self.batch_sizes = manifest.sizes[-1], (1, *manifest.sizes)
+        slot_bytes = sum(size_bytes(binding.spec) for group in manifest.groups for binding in group)
+        count = min(runs * self.max_batch, runs - 1 + self.max_batch + MOST_SLOT_BYTES // slot_bytes)
+        rows = SlotRows(cuda, single.manifest, count, cleanup)
+        self.slots = list(rows.row_of)
+        self._shared.extend(BatchStation(cuda, single, batched, rows, self._compute, cleanup) for _ in range(STATIONS))
+
+    def _record_graphs(self) -> None:
+        self._launches: list[Launch] = []
+        for station in (*self._own.values(), *self._shared):
+            for transfer in station.take(self.slots[: self.max_batch]):
+                self._compute.upload(transfer)
+            self._launches += list(dict.fromkeys(station.launches))
+        for launch in self._launches:  # a context's first run sets things up in ways that cannot be recorded
+            launch.enqueue()
         self._compute.synchronize()
         try:
-            for run in runs:
-                run.record_graph()
+            for launch in self._launches:
+                launch.record_graph()
         except (DeviceUnavailable, RuntimeError) as error:  # cuda-bindings raises the latter on an older driver
             log.warning("The GPU engine runs without a CUDA graph, which costs more CPU time: %s", error)
 
     def submit(self, slot: Slot) -> None:
-        run = self._runs[slot]
-        if slot in self._submitted or len(self._submitted) == self.queue_depth:
+        self.submit_batch((slot,))
+
+    def submit_batch(self, slots: Sequence[Slot]) -> None:
+        slots, chosen = tuple(slots), set(slots)
+        if not 0 < len(chosen) == len(slots) <= self.max_batch:
+            raise ValueError(f"A run takes 1 to {self.max_batch} slots, each once.")
+        if len(self._submitted) == self.queue_depth or not all(chosen.isdisjoint(run) for run, _ in self._submitted):
             raise ValueError("Wait for a submitted slot first.")
-        slot.shortlist = None
+        station = self._shared[0] if self._shared else self._own[slots[0]]
+        for slot in slots:
+            slot.shortlist = None
         with self._on_device:
-            self._copies.upload(run.inputs)
-            self._copies.record(run.copied)
-            self._compute.follow(run.copied)
-            run.enqueue()
-            self._compute.record(run.done)
-        self._submitted.append(slot)
+            for transfer in station.take(slots):
+                self._copies.upload(transfer)
+            self._copies.record(station.copied)
+            self._compute.follow(station.copied)
+            self._launch(station, len(slots))
+            self._compute.record(station.done)
+        self._shared.rotate()
+        self._submitted.append((slots, station))
+
+    def _launch(self, station: Station, count: int) -> None:
+        station.launches[count - 1].enqueue()
+        for transfer in station.downloads():
+            self._compute.download(transfer)
 
     def wait(self, slot: Slot) -> None:
-        if not self._submitted or self._submitted[0] is not slot:
+        if not self._submitted or self._submitted[0][0][0] is not slot:
             raise ValueError("Wait for the slots in the order in which they were submitted.")
-        run = self._runs[self._submitted.popleft()]
+        _, station = self._submitted.popleft()
         with self._on_device:
-            self._compute.wait(run.done)
-            if run.shortlist is None:
-                return
-            if float(run.shortlist.logits[-1, SCORE_COLUMN]) <= slot.score_floor:
-                slot.shortlist = run.shortlist
-                return
-            # Even the weakest row passes, so rows that were left out may pass too.
-            self._copies.download(run.outputs)
-            self._copies.record(run.copied)
-            self._copies.wait(run.copied)
+            self._compute.wait(station.done)
+            is_short = False
+            for each, shortlist in station.collect():
+                if float(shortlist.logits[-1, SCORE_COLUMN]) <= each.score_floor:
+                    each.shortlist = shortlist
+                    continue
+                is_short = True  # even the weakest row passes, so rows that were left out may pass too
+                for transfer in station.whole_outputs(each):
+                    self._copies.download(transfer)
+            if is_short:
+                self._copies.record(station.copied)
+                self._copies.wait(station.copied)
+
+    def _forget_shortlists(self) -> None:
+        for slot in self.slots:
+            slot.shortlist = None
 
     def close(self) -> None:
         if self._on_device.unusable is not None:

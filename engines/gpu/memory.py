@@ -1,33 +1,67 @@
-"""Tensors that lie both in pinned host memory and on the device."""
+"""Tensors in pinned host memory and on the device."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from engines.core.tensors import TensorBuffer, round_up, size_bytes
+from engines.core.tensors import Array, TensorBuffer, round_up, size_bytes
 from engines.gpu.manifest import Binding
 
 ALIGNMENT = 256  # TensorRT's, for the address of a tensor
 
 
-class Mirror:
-    """Several tensors in one block on each side, so that one copy moves them all."""
+class Transfer(NamedTuple):
+    """What one copy moves, in either direction."""
 
-    def __init__(self, cuda: Any, bindings: Sequence[Binding]) -> None:
-        sizes = [size_bytes(binding.spec) for binding in bindings]
-        offsets = np.cumsum([0] + [round_up(size, ALIGNMENT) for size in sizes]).tolist()
-        total = max(offsets[-1], ALIGNMENT)
-        self.host = cuda.pagelocked_zeros(total, np.uint8)
-        self._allocation = cuda.mem_alloc(total)
-        self.device = int(self._allocation)
-        self.buffers: dict[str, TensorBuffer] = {}
-        self.addresses: dict[str, int] = {}
-        for binding, offset, size in zip(bindings, offsets, sizes, strict=False):
-            self.buffers[binding.spec.name] = TensorBuffer(binding.spec, self.host[offset : offset + size])
-            self.addresses[binding.tensor] = self.device + offset
+    host: Array
+    device: int
 
-    def free(self) -> None:
-        self.buffers.clear()
-        self._allocation.free()
-        self.host.base.free()
+
+class _Block:
+    """Several tensors in one allocation. Each has `rows` copies end to end, as a batch has them."""
+
+    def __init__(self, bindings: Sequence[Binding], rows: int) -> None:
+        self._bindings = bindings
+        self._sizes = [size_bytes(binding.spec) for binding in bindings]
+        self._offsets = np.cumsum([0] + [round_up(size * rows, ALIGNMENT) for size in self._sizes]).tolist()
+        self._total = max(self._offsets[-1], ALIGNMENT)
+
+
+class DeviceBlock(_Block):
+    def __init__(self, cuda: Any, bindings: Sequence[Binding], cleanup: ExitStack, rows: int = 1) -> None:
+        super().__init__(bindings, rows)
+        allocation = cuda.mem_alloc(self._total)
+        cleanup.callback(allocation.free)
+        self.start = int(allocation)
+        self.addresses: list[int] = [self.start + offset for offset in self._offsets[:-1]]
+
+
+class HostBlock(_Block):
+    def __init__(self, cuda: Any, bindings: Sequence[Binding], cleanup: ExitStack, rows: int = 1) -> None:
+        super().__init__(bindings, rows)
+        self.memory = cuda.pagelocked_zeros(self._total, np.uint8)
+        cleanup.callback(self.memory.base.free)
+        self._cleanup = cleanup
+
+    def rows(self, first: int, count: int = 1) -> list[Array]:
+        """The bytes of each tensor."""
+        return [
+            self.memory[offset + first * size : offset + (first + count) * size]
+            for offset, size in zip(self._offsets, self._sizes, strict=False)
+        ]
+
+    def buffers(self, row: int = 0) -> dict[str, TensorBuffer]:
+        """Emptied when the block is freed."""
+        pairs = zip(self._bindings, self.rows(row), strict=True)
+        buffers = {binding.spec.name: TensorBuffer(binding.spec, memory) for binding, memory in pairs}
+        self._cleanup.callback(buffers.clear)
+        return buffers
+
+    def transfers(self, first: int, count: int, device: DeviceBlock, device_row: int) -> list[Transfer]:
+        """For adjacent rows, one for each tensor."""
+        return [
+            Transfer(memory, address + device_row * size)
+            for memory, address, size in zip(self.rows(first, count), device.addresses, self._sizes, strict=True)
+        ]

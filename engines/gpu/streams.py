@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engines.gpu.memory import Mirror
+from engines.gpu.memory import Transfer
 
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, which PyCUDA does not name
 
@@ -13,11 +13,11 @@ class Stream:
         self._stream = cuda.Stream(NON_BLOCKING)
         self.handle: int = self._stream.handle
 
-    def upload(self, mirror: Mirror) -> None:
-        self._cuda.memcpy_htod_async(mirror.device, mirror.host, self._stream)
+    def upload(self, transfer: Transfer) -> None:
+        self._cuda.memcpy_htod_async(transfer.device, transfer.host, self._stream)
 
-    def download(self, mirror: Mirror) -> None:
-        self._cuda.memcpy_dtoh_async(mirror.host, mirror.device, self._stream)
+    def download(self, transfer: Transfer) -> None:
+        self._cuda.memcpy_dtoh_async(transfer.host, transfer.device, self._stream)
 
     def create_event(self) -> Any:
         """Waiting for it sleeps. The default would spin on a core that could decode the next frame."""

@@ -31,9 +31,10 @@ class WrappedGraph:
 class _Editor:
     """Adds nodes under names of its own. The graph's tensors keep theirs, which the INT8 scales refer to."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, is_batched: bool) -> None:
         self.graph = model.graph
         self.opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        self.is_batched = is_batched
         self._count = 0
 
     def name(self, hint: str) -> str:
@@ -46,15 +47,19 @@ class _Editor:
         self.graph.node.append(helper.make_node(op, names, outputs, self.name(op), **attributes))
         return outputs[0]
 
+    def declare(self, name: str, dtype: str, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
+        sides = (None, *shape[1:]) if self.is_batched else shape
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), sides)
+
     def _constant(self, value: Array) -> str:
         self.graph.initializer.append(numpy_helper.from_array(value, self.name("constant")))
         return str(self.graph.initializer[-1].name)
 
 
-def wrap_graph(model: onnx.ModelProto, plan: Plan) -> WrappedGraph:
-    """Changes `model` in place."""
+def wrap_graph(model: onnx.ModelProto, plan: Plan, *, is_batched: bool = False) -> WrappedGraph:
+    """Changes `model` in place. The bindings are those of one input, also where the graph takes batches."""
     model.ir_version = max(model.ir_version, 4)  # before it, every constant is also an input
-    editor = _Editor(model)
+    editor = _Editor(model, is_batched)
     inputs = tuple(Binding(tensor=spec.name, spec=spec) for spec in plan.inputs)
     outputs = tuple(Binding(tensor=spec.name, spec=spec) for spec in plan.outputs)
     shortlist: tuple[Binding, ...] = ()
@@ -66,13 +71,9 @@ def wrap_graph(model: onnx.ModelProto, plan: Plan) -> WrappedGraph:
         shortlist = _pick_rows(editor, plan.head, {binding.spec.name: binding for binding in outputs})
         del model.graph.output[:]
         model.graph.output.extend(
-            _declare(item.tensor, item.spec.dtype, item.spec.shape) for item in outputs + shortlist
+            editor.declare(item.tensor, item.spec.dtype, item.spec.shape) for item in outputs + shortlist
         )
     return WrappedGraph(model, inputs, outputs, shortlist)
-
-
-def _declare(name: str, dtype: str, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
 def _take_pixels(editor: _Editor, spec: TensorSpec, image: ImageInput) -> Binding:
@@ -82,7 +83,7 @@ def _take_pixels(editor: _Editor, spec: TensorSpec, image: ImageInput) -> Bindin
     batch, channels, height, width = spec.shape
     pixels = editor.name("pixels")
     declared = next(value for value in graph.input if value.name == spec.name)
-    declared.CopyFrom(_declare(pixels, "uint8", (batch, height, width, channels)))
+    declared.CopyFrom(editor.declare(pixels, "uint8", (batch, height, width, channels)))
 
     mean, std = (np.array(values[:channels], np.float32).reshape(1, -1, 1, 1) for values in (image.mean, image.std))
     floats = editor.node("Cast", pixels, to=TensorProto.FLOAT)  # TensorRT lets nothing else read a uint8 tensor
@@ -107,7 +108,8 @@ def _pick_rows(editor: _Editor, head: YoloHead, outputs: dict[str, Binding]) -> 
     if len(starts) <= SHORTLIST_ROWS:
         return ()  # the whole heads are no larger
 
-    flat = [editor.node("Reshape", level.tensor, _shape(1, -1)) for level in levels]
+    sides = [(-1, math.prod(level.spec.shape)) if editor.is_batched else (1, -1) for level in levels]
+    flat = [editor.node("Reshape", level.tensor, _shape(*each)) for level, each in zip(levels, sides, strict=True)]
     values = editor.node("Concat", *flat, axis=1) if len(flat) > 1 else flat[0]
     objectness = editor.node("Gather", values, starts + SCORE_COLUMN * steps, axis=1)
     best = (editor.name("objectness"), editor.name("rows"))
@@ -119,7 +121,10 @@ def _pick_rows(editor: _Editor, head: YoloHead, outputs: dict[str, Binding]) -> 
     start = editor.node("Gather", starts[:, None], positions, axis=0)
     step = editor.node("Gather", steps[:, None], positions, axis=0)
     addresses = editor.node("Add", start, editor.node("Mul", step, np.arange(fields, dtype=np.int32)[None]))
-    logits = editor.node("Reshape", editor.node("Gather", values, addresses, axis=1), _shape(-1, fields))
+    if editor.is_batched:  # each input has addresses of its own
+        addresses = editor.node("Reshape", addresses, _shape(-1, SHORTLIST_ROWS * fields))
+    picked = editor.node("GatherElements" if editor.is_batched else "Gather", values, addresses, axis=1)
+    logits = editor.node("Reshape", picked, _shape(-1, fields))
     return (
         Binding(tensor=positions, spec=TensorSpec(name="positions", shape=(SHORTLIST_ROWS,), dtype="int32")),
         Binding(

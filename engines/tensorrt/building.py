@@ -81,7 +81,9 @@ class ParsedNetwork:
             if scale is not None and not tensor.set_dynamic_range(-127 * scale, 127 * scale):
                 raise BuildError(f"TensorRT refuses the INT8 scale {scale} of {tensor.name}. Calibrate again.")
         for layer, node, is_helper in zip(self.layers, self.node_names, _helpers(self.layers), strict=True):
-            if node in plan.fp16_nodes and not is_helper:
+            # With a batch that varies, the parser adds layers that compute shapes, and those have no precision.
+            is_integer = any(tensor.dtype.name in ("INT32", "INT64") for tensor in _outputs(layer))
+            if node in plan.fp16_nodes and not is_helper and not is_integer:
                 layer.precision = trt.DataType.HALF
 
 

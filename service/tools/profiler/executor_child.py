@@ -77,7 +77,7 @@ def _warm_up(placed: Placement, engine: Engine, board: Board, image: bytes | Non
     plan, processor = placed.artifact.plan, Processor(placed.artifact, reduced_decode=placed.config.reduced_decode)
     payload = EncodedImage(image) if image is not None and plan.image is not None else sample_payload(plan)
     processor.run(engine, payload, Options())  # a first run is slow, and says nothing of the next
-    prepare_s, run_s, finish_s, megapixels = time_stages(processor, engine, payload, TIMED_RUNS, TIMING_BUDGET_S)
+    prepare_s, run_s, finish_s, megapixels = time_stages(processor, engine, payload, TIMED_RUNS, TIMING_BUDGET_S)[:4]
     hardware = describe_hardware(placed.device, board, _gpu_name() if placed.device.kind == "gpu" else None)
     return LoadedReplica(
         model=placed.name,

@@ -9,4 +9,4 @@ class ObservedEngine(BorrowingEngine):
 
     @property
     def replays_graphs(self):
-        return all(run.graph is not None for run in self._runs.values())
+        return all(launch.graph is not None for launch in self._launches)

@@ -44,7 +44,8 @@ def build(tmp_path_factory):
         folder = tmp_path_factory.mktemp(target)
         plan = make_plan(build_config, target, folder)
         if target == "gpu":
-            build_engine(plan, folder, folder, timing_cache=cache, progress=print)
+            max_batch = build_config.max_batch or 1
+            build_engine(plan, folder, folder, timing_cache=cache, max_batch=max_batch, progress=print)
         return Artifact(plan=plan, folder=folder)
 
     return build
@@ -146,32 +147,90 @@ def test_an_engine_on_a_borrowed_stream_runs_beside_another(yolo, photos, shared
             assert_reference_boxes(detections, shared_data)
 
 
-def test_resnet_agrees_with_the_cpu(build, shared_data):
+@pytest.fixture(scope="module")
+def resnet_config():
     path = Path(os.environ.get("TEST_RESNET18", ""))
     if not path.is_file():
         pytest.skip("needs the path of resnet18.onnx in TEST_RESNET18")
-    images = read_images(shared_data / "imagenet")
-    build_config = BuildConfig(path=path, preprocess=Preprocess(resize=235, crop=224, interpolation="bicubic"))
-    results = []
-    for target, engine_type in (("gpu", GpuEngine), ("cpu", CpuEngine)):
-        artifact = build(build_config, target)
-        with engine_type(artifact) as engine:
-            results.append(list(run_all(artifact, engine, images).values()))
-    same = [gpu.class_ids[0] == cpu.class_ids[0] for gpu, cpu in zip(*results, strict=True)]
-    error = max(np.abs(gpu.scores - cpu.scores).max() for gpu, cpu in zip(*results, strict=True))
-    print(f"{sum(same)} of {len(same)} best classes agree; scores differ by at most {error:.4f}")
-    assert sum(same) >= len(images) - 1
+    return BuildConfig(path=path, preprocess=Preprocess(resize=235, crop=224, interpolation="bicubic"), max_batch=16)
+
+
+@pytest.fixture(scope="module")
+def resnet(build, resnet_config):
+    return build(resnet_config)
+
+
+def compare_classes(some, others):
+    """How many best classes differ, and the largest difference of a score."""
+    differing = sum(some[name].class_ids[0] != others[name].class_ids[0] for name in some)
+    error = max(np.abs(some[name].scores - others[name].scores).max() for name in some)
+    print(f"{differing} of {len(some)} best classes differ; scores differ by at most {error:.4f}")
+    return differing, error
+
+
+def test_resnet_agrees_with_the_cpu(build, resnet, resnet_config, shared_data):
+    images, on_cpu = read_images(shared_data / "imagenet"), build(resnet_config, "cpu")
+    with GpuEngine(resnet) as gpu, CpuEngine(on_cpu) as cpu:
+        differing, error = compare_classes(run_all(resnet, gpu, images), run_all(on_cpu, cpu, images))
+    assert differing <= 1
     assert error <= 0.03
 
 
-def test_an_int8_engine_computes_its_graph(build, tmp_path):
+def run_in_batches(artifact, engine, images, size, options):
+    """In slots that are drawn at random, with two runs queued."""
+    processor, names, results, queued = Processor(artifact), list(images), {}, []
+    free, random = list(engine.slots), np.random.default_rng(size)
+    while names or queued:
+        if names and len(queued) < engine.queue_depth:
+            run = {free.pop(random.integers(len(free))): names.pop() for _ in names[:size]}
+            prepared = {slot: processor.prepare(images[name]) for slot, name in run.items()}
+            for slot in run:
+                processor.load(prepared[slot], slot, options)
+            engine.submit_batch(list(run))
+            queued.append((run, prepared))
+            continue
+        run, prepared = queued.pop(0)
+        engine.wait(next(iter(run)))
+        results |= {name: processor.finish(prepared[slot], slot, options) for slot, name in run.items()}
+        free += run
+    return results
+
+
+def test_resnets_batches_give_the_classes_of_single_runs(resnet, shared_data):
+    images = read_images(shared_data / "imagenet")
+    with ObservedEngine(resnet, slots=2) as engine:
+        assert (engine.max_batch, engine.replays_graphs) == (16, True)
+        alone = run_all(resnet, engine, images)
+        sizes = (2, 3, 8, 11, 16)
+        found = [compare_classes(alone, run_in_batches(resnet, engine, images, size, Options())) for size in sizes]
+    assert [differing for differing, _ in found] == [0] * len(sizes)
+    assert max(error for _, error in found) <= 0.02
+
+
+def test_yolos_batches_give_the_reference_boxes(build, photos, shared_data):
+    yolo = build(BuildConfig(path=shared_data / "models" / "yolov5n.onnx", max_batch=4))
+    with ObservedEngine(yolo, slots=2) as engine:
+        assert (engine.max_batch, engine.replays_graphs) == (4, True)
+        for size in (1, 2, 3, 4):
+            assert_reference_boxes(run_in_batches(yolo, engine, photos, size, Options()), shared_data)
+        low = Options(conf=0.001)  # at which some shortlists are too short
+        alone, together = (run_in_batches(yolo, engine, photos, size, low) for size in (1, 4))
+    agreement = match_images(alone, together, pixels=2, score=0.03)
+    print(agreement)
+    assert agreement.found >= 0.9
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_int8_engine_computes_its_graph(build, tmp_path, count):
     scales = {"images": 1 / 127, "fine": 6 / 127}
     plan = plans.detector(tmp_path, precision="int8", scales=scales, fp16_nodes=("coarse/Conv",))
-    build_engine(plan, tmp_path, tmp_path, timing_cache=tmp_path / "timings")
-    pixels = plans.random_pixels(plan, seed=1)
+    build_engine(plan, tmp_path, tmp_path, timing_cache=tmp_path / "timings", max_batch=count)
+    images = [plans.random_pixels(plan, seed) for seed in range(count)]
     with GpuEngine(Artifact(plan=plan, folder=tmp_path)) as engine:
-        (slot,) = engine.slots
-        slot.inputs["images"].write(pixels)
-        engine.run(slot)
-        for name, expected in plans.reference(plan, tmp_path, pixels).items():
-            np.testing.assert_allclose(slot.outputs[name].read(), expected, atol=0.1)
+        for slot, pixels in zip(engine.slots, images, strict=True):
+            slot.inputs["images"].write(pixels)
+        engine.submit_batch(engine.slots)
+        engine.wait(engine.slots[0])
+        for slot, pixels in zip(engine.slots, images, strict=True):
+            for name, expected in plans.reference(plan, tmp_path, pixels).items():
+                np.testing.assert_allclose(slot.outputs[name].read(), expected, atol=0.1)

@@ -39,6 +39,7 @@ VARIABLES = {
     "parser": "OnnxParser",
     "layer": "ILayer",
     "tensor": "ITensor",
+    "profile": "IOptimizationProfile",
     "runtime": "Runtime",
     "engine": "ICudaEngine",
     "context": "IExecutionContext",

@@ -88,6 +88,13 @@ def mem_alloc(size):
 
 
 @_reports_errors
+def mem_get_info():
+    _gpu.require_context()
+    taken = sum(each.bytes.size for each in list(_gpu.resources.values()) if isinstance(each, _gpu.DeviceMemory))
+    return (8 << 30) - taken, 8 << 30
+
+
+@_reports_errors
 def pagelocked_empty(shape, dtype):
     shape, dtype = tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype)
     allocation = PagelockedHostAllocation()

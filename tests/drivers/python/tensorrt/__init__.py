@@ -4,10 +4,11 @@ STANDIN_TENSORRT_VERSION   8.5, 8.6, 10.3 (the default), 10.13, 11.4 or 11.4.1
 STANDIN_DLA_CORES          0, 1 or 2 (the default)
 STANDIN_DLA_REJECT         node names or operator types, separated by commas, that the DLA builder refuses
 STANDIN_DLA_BUILD_FAULT    FAULT or FAULT:NODE: builds with this node fail, though each layer is accepted; see _dla.py
-STANDIN_GPU_REPLAY_MS      a run takes this long, and an input that was seen before gets its recorded outputs
+STANDIN_GPU_REPLAY_MS      a run takes this long, and an input that was seen before gets its recorded outputs.
+                           Each further input of a batch adds a quarter of it
 """
 
-from ._builder import Builder, IBuilderConfig, ITimingCache
+from ._builder import Builder, IBuilderConfig, IOptimizationProfile, ITimingCache
 from ._common import (
     FULL_VERSION,
     VERSION,
@@ -20,6 +21,7 @@ from ._common import (
     IProgressMonitor,
     MemoryPoolType,
     NetworkDefinitionCreationFlag,
+    PreviewFeature,
     TacticSource,
     TensorFormat,
 )
@@ -40,6 +42,7 @@ __all__ = [
     "ILayer",
     "ILogger",
     "INetworkDefinition",
+    "IOptimizationProfile",
     "IProgressMonitor",
     "ITensor",
     "ITimingCache",
@@ -47,6 +50,7 @@ __all__ = [
     "NetworkDefinitionCreationFlag",
     "OnnxParser",
     "ParserError",
+    "PreviewFeature",
     "Runtime",
     "TacticSource",
     "TensorFormat",

@@ -16,6 +16,7 @@ from ._common import (
     DeviceType,
     EngineCapability,
     MemoryPoolType,
+    PreviewFeature,
     Strict,
     TacticSource,
     dla_cores,
@@ -43,6 +44,16 @@ class ITimingCache(Strict):
         return input_cache._version == self._version
 
 
+class IOptimizationProfile(Strict):
+    def __init__(self):
+        self._shapes = {}
+
+    def set_shape(self, input, min, opt, max):
+        if not all(0 <= least <= best <= most for least, best, most in zip(min, opt, max, strict=True)):
+            raise RuntimeError("Shape provided for opt or max is inconsistent with other shapes.")
+        self._shapes[input] = (tuple(min), tuple(max))
+
+
 class IBuilderConfig(Strict):
     default_device_type = DeviceType.GPU
     engine_capability = EngineCapability.STANDARD
@@ -52,6 +63,7 @@ class IBuilderConfig(Strict):
 
     def __init__(self):
         self._flags, self._cache, self._pools = {BuilderFlag.TF32}, None, {}
+        self._profiles, self._shares_profiles = [], not IS_8
         # From version 10 the libraries are off unless asked for.
         self._tactic_sources = {source for source in TacticSource if IS_8 or source.name not in LIBRARY_TACTICS}
 
@@ -74,6 +86,14 @@ class IBuilderConfig(Strict):
 
     def set_memory_pool_limit(self, pool, pool_size):
         self._pools[MemoryPoolType(pool).name] = pool_size
+
+    def add_optimization_profile(self, profile):
+        self._profiles.append(profile._shapes)
+        return len(self._profiles) - 1
+
+    def set_preview_feature(self, feature, enable):
+        if PreviewFeature(feature).name == "PROFILE_SHARING_0806" and IS_8:  # later it is always on
+            self._shares_profiles = enable
 
     def create_timing_cache(self, serialized_timing_cache):
         try:
@@ -116,12 +136,14 @@ class Builder(Strict):
     def create_builder_config(self):
         return IBuilderConfig()
 
+    def create_optimization_profile(self):
+        return IOptimizationProfile()
+
     def build_serialized_network(self, network, config):
         if network._parser is None or network._parser() is None:
             raise _gpu.Misuse("The parser, which owns the weights, was freed before the build")
         try:
-            if any(-1 in tensor.shape for tensor in network._inputs):
-                raise ValueError("Network has dynamic or shape inputs, but no optimization profile has been defined.")
+            _check_profiles(network, config)
             is_loadable = config.engine_capability is EngineCapability.DLA_STANDALONE
             built = _build_loadable(network, config) if is_loadable else _build_engine(network, config)
         except ValueError as error:
@@ -133,6 +155,18 @@ class Builder(Strict):
                 return None
             monitor.phase_finish("Computing profile costs")
         return memoryview(built)
+
+
+def _check_profiles(network, config):
+    for tensor in (tensor for tensor in network._inputs if -1 in tensor.shape):
+        if not config._profiles:
+            raise ValueError("Network has dynamic or shape inputs, but no optimization profile has been defined.")
+        for profile in config._profiles:
+            if tensor.name not in profile:
+                raise ValueError(f"{tensor.name}: dynamic input is missing dimensions in profile.")
+            for shape in profile[tensor.name]:
+                if any(side not in (-1, given) for side, given in zip(tensor.shape, shape, strict=True)):
+                    raise ValueError(f"{tensor.name}: the profile does not match the network's static dimensions.")
 
 
 def _build_loadable(network, config):
@@ -165,4 +199,6 @@ def _build_engine(network, config):
     fp16_layers = [layer.name for layer in network._layers if getattr(layer, "precision", None) is DataType.HALF]
     settings = {"inputs": inputs, "outputs": outputs, "flags": flags, "scales": scales, "fp16_layers": fp16_layers}
     settings |= {"tactic_sources": tactic_sources, "pools": config._pools}
+    if config._profiles:
+        settings |= {"profiles": config._profiles, "shares_profiles": config._shares_profiles}
     return serialize_engine(settings, network._model.SerializeToString())

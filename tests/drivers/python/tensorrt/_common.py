@@ -53,6 +53,9 @@ BuilderFlag = _enumeration(
     DIRECT_IO=12 if IS_8 else 11,
 )
 MemoryPoolType = _enumeration("MemoryPoolType", WORKSPACE=0)
+PreviewFeature = _enumeration(
+    "PreviewFeature", PROFILE_SHARING_0806=None if IS_11 or VERSION < (8, 6) else 2 if IS_8 else 0
+)
 LIBRARY_TACTICS = () if IS_11 else ("CUBLAS", "CUBLAS_LT", "CUDNN")
 TacticSource = Enumeration("TacticSource", (*LIBRARY_TACTICS, "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS"), start=0)
 Severity = _enumeration("Severity", INTERNAL_ERROR=0, ERROR=1, WARNING=2, INFO=3, VERBOSE=4)

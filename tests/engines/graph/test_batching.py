@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from engines.core.plan import BuildConfig
+from engines.graph.batching import NotBatchable, batched_model
+from engines.graph.folding import load_network
+from tests import graphs
+
+
+def shuffle(graph, x):
+    """ShuffleNet's, which merges the batch with the channels and then moves it."""
+    x = graph.add("Transpose", graph.add("Reshape", x, [2, 2, 16]), perm=[1, 0, 2])
+    x = graph.add("Reshape", x, [2, 1, 2, 4, 4])
+    return graph.add("Sub", *(graph.add("Gather", x, np.int64(half), axis=0) for half in (0, 1)))
+
+
+def attention(graph, x):
+    """A vision transformer's, with a class token."""
+    x = graph.add("Concat", graph.random.normal(0, 1, (1, 1, 16)), graph.add("Reshape", x, [1, 4, 16]), axis=1)
+    both = graph.add("Transpose", graph.add("Reshape", x, [1, 5, 2, 2, 4]), perm=[2, 0, 3, 1, 4])
+    queries, keys = (graph.add("Squeeze", half, [0]) for half in graph.add("Split", both, outputs=2, axis=0))
+    scores = graph.add("MatMul", queries, graph.add("Transpose", keys, perm=[0, 1, 3, 2]))
+    x = graph.add("MatMul", graph.add("Softmax", scores, axis=-1), keys)
+    x = graph.add("Reshape", graph.add("Transpose", x, perm=[0, 2, 1, 3]), [5, 8])
+    return graph.add("Reshape", graph.add("Gemm", x, graph.random.normal(0, 1, (8, 3))), [1, 5, 3])
+
+
+BATCHABLE = {
+    "reshaped": lambda graph, x: graph.add("Reshape", x, [1, -1]),
+    "squeezed": lambda graph, x: graph.add("Squeeze", graph.add("GlobalAveragePool", x)),
+    "resized": lambda graph, x: graph.add("Resize", x, "", "", [1, 4, 7, 9]),
+    "shuffled": shuffle,
+    "attention": attention,
+}
+NOT_BATCHABLE = {
+    "is not what each input gives alone": lambda graph, x: graph.add("Sub", x, graph.add("ReduceMean", x)),
+    "has no axis": lambda graph, x: graph.add("ReduceMax", x, keepdims=0),
+    "no other batch": lambda graph, x: graph.add(
+        "MatMul", graph.random.normal(0, 1, (3, 4)), graph.add("Reshape", x, [4, 16])
+    ),
+    "same outputs": lambda graph, x: graph.add("Greater", x, np.float32(2)),
+}
+
+
+def save(folder, ending):
+    graph = graphs.Graph()
+    return graph.save(folder / "single.onnx", [ending(graph, graph.add("Relu", graph.input("x", [1, 4, 4, 4])))])
+
+
+@pytest.mark.parametrize("name", BATCHABLE)
+def test_each_input_of_a_batch_gets_the_outputs_of_the_file(tmp_path, name):
+    path = save(tmp_path, BATCHABLE[name])
+    (tmp_path / "batched.onnx").write_bytes(batched_model(load_network(BuildConfig(path=path))[0]).SerializeToString())
+    inputs = np.random.default_rng(1).normal(0, 1, (5, 4, 4, 4)).astype(np.float32)
+    ((output, found),) = graphs.run(tmp_path / "batched.onnx", {"x": inputs}).items()
+    expected = np.concatenate([graphs.run(path, {"x": each[None]})[output] for each in inputs])
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("reason", NOT_BATCHABLE)
+def test_a_graph_whose_batch_cannot_be_proved_is_refused(tmp_path, reason):
+    network, _ = load_network(BuildConfig(path=save(tmp_path, NOT_BATCHABLE[reason])))
+    with pytest.raises(NotBatchable, match=reason):
+        batched_model(network)
