@@ -33,6 +33,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 PLAN_FILE = "plan.json"
 DEVICE_GRAPH_FILE = "device.onnx"
 TAIL_GRAPH_FILE = "tail.onnx"
+SEGMENT_GRAPH_FILE = "segment-{}.onnx"  # of those between the first and the tail, counted from 1
 OWN_OUTPUTS_GRAPH_FILE = "own_outputs.onnx"  # from the results to the outputs that the model's file has
 
 
@@ -234,7 +235,7 @@ class Plan(Record):
         if index == 0:
             return DEVICE_GRAPH_FILE
         is_tail = self.tail_inputs and index >= len(self.segments) - 1
-        return TAIL_GRAPH_FILE if is_tail else f"segment-{index + 1}.onnx"
+        return TAIL_GRAPH_FILE if is_tail else SEGMENT_GRAPH_FILE.format(index + 1)
 
     def device_segments(self) -> dict[int, Segment]:
         """Those that the plan's own engine runs, by index. A plan without `segments` has one."""
@@ -262,6 +263,7 @@ class Artifact(Record):
     folder: Path  # the plan, its graphs and what the builder made of them
     plan_folder: Path | None = None  # the entry of the store that it was built from
     first_release_key: str | None = None
+    unbatched_key: str | None = None  # of the same build without batches, whose single runs are the same
     sha256: str | None = None  # of the model's file
     parts: dict[int, "Artifact"] = {}  # by index in plan.segments: each GPU segment, as a model of the task "raw"
 
@@ -269,3 +271,7 @@ class Artifact(Record):
     def key(self) -> str:
         """Changes with whatever goes into the build."""
         return self.folder.name
+
+    def builds(self) -> list["Artifact"]:
+        """Itself and its parts: the entries of the store that it needs in order to run."""
+        return [self, *self.parts.values()]

@@ -62,7 +62,7 @@ def build_detector(kind: DeviceKind, precision: Precision, folder: Path) -> Case
         for index, pixels in enumerate((picture[::-1], np.rot90(lighter), darker[::-1, ::-1])):
             (calibration / f"{index}.png").write_bytes(encode(pixels))
 
-    build_config = BuildConfig(path=SHAPES_MODEL, precision=precision, calibration=calibration)
+    build_config = BuildConfig(path=SHAPES_MODEL, precision=precision, calibration=calibration, max_batch=1)
     reference = _build(build_config, "cpu", folder)
     with open_engine(reference, Device("cpu")) as engine:
         expected = tuple(Processor(reference).run(engine, payload, Options()) for payload in payloads)
