@@ -6,22 +6,34 @@ from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
+from engines.builds.segment_specs import borders_of
 from engines.core.devices import DeviceKind
 from engines.core.errors import BuildError, DoesNotFitDla, ModelError
-from engines.core.plan import DEVICE_GRAPH_FILE, OWN_OUTPUTS_GRAPH_FILE, TAIL_GRAPH_FILE, BuildConfig, Plan, TensorSpec
+from engines.core.plan import (
+    DEVICE_GRAPH_FILE,
+    OWN_OUTPUTS_GRAPH_FILE,
+    SEGMENT_GRAPH_FILE,
+    TAIL_GRAPH_FILE,
+    BuildConfig,
+    Plan,
+    TensorSpec,
+)
 from engines.graph import layouts
 from engines.graph.costs import total_multiply_adds, traffic_bytes
 from engines.graph.folding import load_network
 from engines.graph.int8 import Quantisation, quantise
-from engines.graph.network import Network, Runner, probe_inputs
+from engines.graph.network import Network, Node, Runner, probe_inputs
 from engines.graph.opsets import TENSORRT_OPSET, lower_opset
 from engines.graph.outputs import continued
-from engines.graph.partition import NOT_WORTH_CROSSING, Cut, cut_for_dla
+from engines.graph.partition import COULD_RUN, Cut, cut_for_dla
 from engines.graph.rewrites import rewrite_for_dla
+from engines.graph.segments import cut_into_segments
 from engines.tasks.recognition import read_task
 from engines.tasks.registry import TASKS
 
 LEAST_DLA_SHARE = 0.2  # of the multiply-adds: below it, a "DLA model" would really be a CPU model
+LEAST_SHARE_BY_RETURNING = 0.9  # off the CPU, for a model that only segments bring to the DLA. Else the GPU is better
+MOST_DLA_SEGMENTS = 4  # of a core's 16 loadables, so that two such models can be reloaded at once
 _SLOW_FP16 = (
     "FP16 is several times slower than INT8 on Orin's DLA. For INT8, on JetPack 6, "
     'set precision = "int8" and calibration to a folder of 50 to 200 typical images.'
@@ -49,17 +61,15 @@ def make_plan(
     if reason := poor_fit(plan, cut):
         raise DoesNotFitDla(f"{build_config.path} does not fit the DLA: {reason}")
     folder.mkdir(parents=True, exist_ok=True)
-    if cut.tail:
-        Runner(cut.tail)  # an operator that ONNX Runtime lacks is better found before a long build than after it
-    for file, graph in (
-        (DEVICE_GRAPH_FILE, cut.device),
-        (TAIL_GRAPH_FILE, cut.tail),
-        (OWN_OUTPUTS_GRAPH_FILE, cut.own_tail),
-    ):
-        if graph:
-            (folder / file).write_bytes(graph.to_model().SerializeToString())
-        else:
-            (folder / file).unlink(missing_ok=True)
+    for graph in [graph for kind, graph in cut.segments if kind == "cpu"] or filter(None, [cut.tail]):
+        Runner(graph)  # an operator that ONNX Runtime lacks is better found before a long build than after it
+    graphs = {DEVICE_GRAPH_FILE: cut.device, TAIL_GRAPH_FILE: cut.tail, OWN_OUTPUTS_GRAPH_FILE: cut.own_tail}
+    graphs |= {plan.graph_file(index): segment.graph for index, segment in enumerate(cut.segments)}
+    for stale in (*map(folder.joinpath, graphs), *folder.glob(SEGMENT_GRAPH_FILE.format("*"))):
+        stale.unlink(missing_ok=True)
+    for file, network in graphs.items():
+        if network:
+            (folder / file).write_bytes(network.to_model().SerializeToString())
     plan.save(folder)
     return plan
 
@@ -79,7 +89,7 @@ def draft_plan(
     cut, notes = Cut(network), rewrite_for_dla(network) if target == "dla" else []
     uncut = network.copy()
     if target == "dla":
-        cut, interpretation = task.cut_for_dla(network, interpretation, partial(_cut, rejected=rejected))
+        cut, interpretation = task.cut_for_dla(network, interpretation, partial(_cut, build_config, rejected))
     own_outputs: tuple[TensorSpec, ...] = ()
     if model and network.outputs != model.planes.network.outputs:
         whole = model.planes.network
@@ -93,19 +103,19 @@ def draft_plan(
             f"The graph stays at opset {device.opsets['']}, since {', '.join(stuck)} cannot be written in opset "
             f"{TENSORRT_OPSET}. TensorRT 8.5 may not read it."
         )
+    for segment in cut.segments[::2]:
+        lower_opset(segment.graph)
     device_macs, total_macs = total_multiply_adds(device), total_multiply_adds(network)
     int8 = Quantisation()
     if precision == "int8" and (target != "dla" or _enough(device_macs, total_macs)):
         objective = task.calibration_objective(network, interpretation)
         int8 = quantise(network, device, objective, build_config, lifted, target, head_only)
     warnings = [_SLOW_FP16] if target == "dla" and precision == "fp16" else [_HEAD_ONLY] * head_only
-    if target == "dla":
-        inputs = tuple(layouts.dla_input(device, name, int8.scales.get(name)) for name in device.inputs)
-        outputs = tuple(layouts.dla_output(device, name) for name in device.outputs)
-    else:
-        inputs = tuple(layouts.linear(device, name) for name in device.inputs)
-        outputs = tuple(layouts.linear(device, name) for name in device.outputs)
-    value_bytes = {"fp32": 4, "fp16": 2, "int8": 1}[precision]
+
+    def value_bytes(node: Node) -> int:
+        return 2 if node.name in int8.fp16_nodes else {"fp32": 4, "fp16": 2, "int8": 1}[precision]
+
+    borders = borders_of(network, cut, target, int8, value_bytes)
     plan = Plan(
         target=target,
         precision=precision,
@@ -114,10 +124,11 @@ def draft_plan(
         image=interpretation.image,
         model_inputs=(model.own_input,) if model else tuple(layouts.linear(network, name) for name in network.inputs),
         channels_last=bool(model and model.planes.channels_last),
-        inputs=inputs,
-        outputs=outputs,
+        inputs=borders.inputs,
+        outputs=borders.outputs,
         tail_inputs=tuple(cut.tail.inputs) if cut.tail else (),
-        results=tuple(layouts.linear(network, name) for name in cut.tail.outputs) if cut.tail else outputs,
+        segments=borders.segments,
+        results=borders.results,
         own_outputs=own_outputs,
         head=interpretation.head,
         grid=interpretation.grid,
@@ -137,7 +148,7 @@ def draft_plan(
         warnings=(*evidence.warnings, *warnings),
         device_macs=device_macs,
         total_macs=total_macs,
-        traffic_bytes=traffic_bytes(device, lambda node: 2 if node.name in int8.fp16_nodes else value_bytes),
+        traffic_bytes=traffic_bytes(device, value_bytes),
     )
     return plan, cut
 
@@ -148,7 +159,7 @@ def poor_fit(plan: Plan, cut: Cut) -> str | None:
         return None
     cause = "it has no convolution for the DLA to run"
     if plan.total_macs:
-        first = next(moved for moved in cut.moved if moved.reason != NOT_WORTH_CROSSING)
+        first = next(moved for moved in cut.moved if not moved.reason.startswith(COULD_RUN))
         share = plan.device_macs / plan.total_macs
         cause = f"{share:.0%} of its multiply-adds would run there. It stops at {first.name}: {first.reason}"
     advice = 'Set its devices to "gpu" or "cpu"'
@@ -173,10 +184,15 @@ def _enough(device_macs: int, total_macs: int) -> bool:
     return device_macs > 0 and device_macs >= LEAST_DLA_SHARE * total_macs
 
 
-def _cut(network: Network, rejected: Mapping[str, str]) -> Cut:
+def _cut(build_config: BuildConfig, rejected: Mapping[str, str], network: Network) -> Cut:
     if unknown := sorted(set(rejected) - {node.name for node in network.nodes}):
         raise BuildError(
             f"TensorRT rejects {', '.join(unknown)}, which the graph has no node for, so there is no place to cut. "
             "Run this model on the GPU."
         )
-    return cut_for_dla(network, rejected)
+    in_one, total_macs = cut_for_dla(network, rejected), total_multiply_adds(network)
+    most = MOST_DLA_SEGMENTS
+    cut = cut_into_segments(network, in_one, rejected, most, build_config.unsupported_on == "gpu")
+    off_cpu = sum(total_multiply_adds(graph) for kind, graph in cut.segments if kind != "cpu")
+    fits = _enough(total_multiply_adds(in_one.device), total_macs) or off_cpu >= LEAST_SHARE_BY_RETURNING * total_macs
+    return cut if fits else in_one

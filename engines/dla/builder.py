@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from engines.core.errors import BuildError, DeviceUnavailable
-from engines.core.plan import DEVICE_GRAPH_FILE, Plan
+from engines.core.plan import Plan
 from engines.core.progress import Progress
-from engines.dla.engine import LOADABLE_FILE
+from engines.dla.loadables import LOADABLE_FILES, loadable_file
 from engines.dla.refusals import explain_failure
 from engines.graph.layouts import dla_output
 from engines.graph.network import Network
@@ -42,15 +42,35 @@ def builder_identity() -> dict[str, str]:
 
 
 def build_loadable(plan: Plan, plan_folder: Path, out: Path, *, progress: Progress = lambda text: None) -> None:
-    """Writes the loadable into `out`. Raises LayersRejected or GraphRejected where the graph must be cut earlier."""
-    loadable = _compile(plan, onnx.load(plan_folder / DEVICE_GRAPH_FILE), progress)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / LOADABLE_FILE).write_bytes(loadable)
+    """Writes one for each DLA segment into `out`. Raises LayersRejected or GraphRejected where the cut must change."""
+    for stale in out.glob(LOADABLE_FILES):
+        stale.unlink()
+    for index in plan.device_segments():
+        if plan.segments:
+            progress(f"Segment {index + 1} of {len(plan.segments)} is for the DLA.")
+        model = onnx.load(plan_folder / plan.graph_file(index))
+        loadable = _compile(_plan_of_segment(plan, index, model), model, progress)
+        out.mkdir(parents=True, exist_ok=True)
+        (out / loadable_file(index)).write_bytes(loadable)
+
+
+def _plan_of_segment(plan: Plan, index: int, model: onnx.ModelProto) -> Plan:
+    if not plan.segments:
+        return plan
+    segment = plan.segments[index]
+    # TensorRT refuses an INT8 build in which no tensor has a range.
+    precision = "fp16" if {node.name for node in model.graph.node} <= set(plan.fp16_nodes) else plan.precision
+    return plan.model_copy(update={"inputs": segment.inputs, "outputs": segment.outputs, "precision": precision})
 
 
 def first_rejected_node(plan: Plan, plan_folder: Path, progress: Progress) -> str:
-    """For a graph that TensorRT rejects as a whole: the node that ends the shortest beginning which it rejects too."""
-    graph = Network.from_model(onnx.load(plan_folder / DEVICE_GRAPH_FILE))
+    """For a graph that TensorRT rejects as a whole: the node that ends the shortest beginning which it rejects too.
+
+    That graph is the first for which the folder has no loadable.
+    """
+    index = next(index for index in plan.device_segments() if not (plan_folder / loadable_file(index)).exists())
+    model = onnx.load(plan_folder / plan.graph_file(index))
+    graph, plan = Network.from_model(model), _plan_of_segment(plan, index, model)
 
     def fails_with(last: int) -> bool:
         progress(f"Trying the first {last + 1} of {len(graph.nodes)} layers.")

@@ -1,29 +1,24 @@
 """A DLA core as a device: cuDLA in standalone mode, with no CUDA context."""
 
 import math
-from collections import deque
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from ctypes import addressof, c_uint8, c_void_p, pointer
+from ctypes import c_uint8, c_void_p
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
 from engines.core.engine import Engine, Slot
-from engines.core.errors import DeviceFault, DeviceUnavailable, ModelError
+from engines.core.errors import DeviceFault, DeviceUnavailable
 from engines.core.plan import Artifact, Plan, TensorSpec
 from engines.core.tensors import TensorBuffer
 from engines.dla import cudla, nvsci
-from engines.dla.descriptors import Descriptor, Mismatch, match, read_descriptors
+from engines.dla.descriptors import Descriptor, Mismatch
 from engines.dla.library import DriverError
+from engines.dla.loadables import LONGEST_TASK_MS, Loadable, loadable_file, mismatch_error, reserve_loadables
 from engines.dla.probe import core_count
-from engines.dla.remedies import REBUILD, REPORT, explain
-
-LOADABLE_FILE = "loadable.bin"
-TENSORRT_ENGINE_START = b"ftrt"
-LONGEST_TASK_MS = 1_000_000
-UNLOADABLE = ("cudlaErrorUmd", "cudlaErrorInvalidParam", "cudlaErrorInvalidModule")
+from engines.dla.remedies import REPORT, explain
 
 # A DLA task cannot be cancelled, so all that a failed one may still touch stays until the process ends.
 _faulted: list["DlaEngine"] = []
@@ -31,13 +26,16 @@ _faulted: list["DlaEngine"] = []
 
 @dataclass(frozen=True)
 class _Task:
-    """All that a slot's submission needs, made once."""
+    """All that the submission of one segment on one slot needs, made once."""
 
+    loadable: Loadable
     description: cudla.cudlaTask
     fence: nvsci.Fence
 
 
 class DlaEngine(Engine):
+    """A slot's outputs are those of all DLA segments. A later segment that reads one takes it where it lies."""
+
     queue_depth = 2  # the core starts the second task while the CPU is still waking from the first
 
     def __init__(self, artifact: Artifact, *, core: int = 0, slots: int = 1, timeout_s: float = 2.0) -> None:
@@ -49,49 +47,38 @@ class DlaEngine(Engine):
         self._core = core
         self._timeout_s = min(timeout_s, LONGEST_TASK_MS / 1000)
         self._cudla, self._nvscisync = cudla.load(), nvsci.load_sync()
-        self._tasks: dict[Slot, _Task] = {}
-        self._in_flight: deque[Slot] = deque()
+        self._tasks: dict[tuple[Slot, int], _Task] = {}  # by slot and segment
+        self._in_flight: dict[Slot, _Task] = {}  # the oldest first
         self._fault: str | None = None
-        path = artifact.folder / LOADABLE_FILE
-        self._loadable = _read_loadable(path)  # cuDLA may read it for as long as the module is loaded
         try:
             with ExitStack() as self._owner:
-                self._open(artifact.plan, slots)
+                self._open(artifact, slots)
                 self._owner = self._owner.pop_all()
-        except Mismatch as error:
-            raise ModelError(f"{path} does not match its plan: {error}. {REBUILD} If it recurs: {REPORT}") from error
         except DriverError as error:
-            if error.call == "cudlaModuleLoadFromMemory" and error.status_name in UNLOADABLE:
-                cause = (
-                    "a TensorRT engine, and cuDLA needs a loadable built for standalone use"
-                    if self._loadable.startswith(TENSORRT_ENGINE_START)
-                    else "cut short, damaged, not a loadable, or built for another board or JetPack"
-                )
-                raise ModelError(f"{path} cannot be loaded: {error}. The file is {cause}. {REBUILD}") from error
             raise DeviceUnavailable(f"DLA core {core} cannot be set up: {explain(error)}") from error
 
     def submit(self, slot: Slot) -> None:
         self._require_health()
-        if slot not in self._tasks or slot in self._in_flight or len(self._in_flight) >= self.queue_depth:
-            raise ValueError("The slot is not an idle one of this engine, or the queue is full")
-        task = self._tasks[slot]
+        task = self._tasks.get((slot, slot.segment))
+        if task is None or slot in self._in_flight or len(self._in_flight) >= self.queue_depth:
+            raise ValueError("The slot is not an idle one of this engine at a DLA segment, or the queue is full")
         try:
-            self._cudla.cudlaSubmitTask(self._device, task.description, 1, None, 0)
+            self._cudla.cudlaSubmitTask(task.loadable.device, task.description, 1, None, 0)
         except DriverError as error:
             self._fail(explain(error))
         # A wait on an empty fence succeeds at once, which would pass off the last outputs as new.
         if not any(task.fence.payload):
             self._fail(f"cudlaSubmitTask gave no fence to wait on. {REPORT}")
-        self._in_flight.append(slot)
+        self._in_flight[slot] = task
 
     def wait(self, slot: Slot) -> None:
         self._require_health()
-        if not self._in_flight or self._in_flight[0] is not slot:
+        if next(iter(self._in_flight), None) is not slot:
             raise ValueError("The slot is not the oldest one submitted")
-        fence = self._tasks[slot].fence
+        task = self._in_flight[slot]
         try:
-            self._nvscisync.NvSciSyncFenceWait(fence, self._wait_context, math.ceil(self._timeout_s * 1e6))
-            self._cudla.cudlaGetLastError(self._device)  # a failed task signals its fence too
+            self._nvscisync.NvSciSyncFenceWait(task.fence, task.loadable.wait_context, math.ceil(self._timeout_s * 1e6))
+            self._cudla.cudlaGetLastError(task.loadable.device)  # a failed task signals its fence too
         except DriverError as error:
             if error.status == nvsci.TIMEOUT:
                 self._fail(
@@ -99,13 +86,13 @@ class DlaEngine(Engine):
                     "device_timeout_s; otherwise the core has hung, and `dmesg` may say why."
                 )
             self._fail(explain(error))
-        self._nvscisync.NvSciSyncFenceClear(fence)
-        self._in_flight.popleft()
+        self._nvscisync.NvSciSyncFenceClear(task.fence)
+        del self._in_flight[slot]
 
     def close(self) -> None:
         with suppress(DeviceFault):  # freeing what a task still uses can crash the process
             while self._in_flight:
-                self.wait(self._in_flight[0])
+                self.wait(next(iter(self._in_flight)))
         if self._fault is not None:
             return
         self.slots, self._tasks = [], {}
@@ -123,92 +110,45 @@ class DlaEngine(Engine):
         _faulted.append(self)
         raise DeviceFault(self._fault)
 
-    def _open(self, plan: Plan, slots: int) -> None:
-        self._device, self._module = c_void_p(), c_void_p()
-        self._cudla.cudlaCreateDevice(self._core, self._device, cudla.CUDLA_STANDALONE)
-        self._owner.callback(self._cudla.cudlaDestroyDevice, self._device)
-        self._cudla.cudlaModuleLoadFromMemory(self._device, self._loadable, len(self._loadable), self._module, 0)
-        self._owner.callback(self._cudla.cudlaModuleUnload, self._module, 0)
-        self.device_version = self._read_device_version()
-        self.task_timeout_set = self._set_task_timeout()
-
-        inputs = read_descriptors(self._module, cudla.CUDLA_NUM_INPUT_TENSORS, cudla.CUDLA_INPUT_TENSOR_DESCRIPTORS)
-        outputs = read_descriptors(self._module, cudla.CUDLA_NUM_OUTPUT_TENSORS, cudla.CUDLA_OUTPUT_TENSOR_DESCRIPTORS)
-        self._inputs = list(zip(inputs, match(inputs, plan.inputs), strict=True))
-        self._outputs = list(zip(outputs, match(outputs, plan.outputs), strict=True))
-
-        self._buffer_module = nvsci.open_buffer_module(self._owner)
-        sync, self._wait_context = nvsci.allocate_sync(
-            self._owner,
-            lambda signaler: self._cudla.cudlaGetNvSciSyncAttributes(signaler, cudla.CUDLA_NVSCISYNC_ATTR_SIGNAL),
-        )
-        self._semaphore = c_void_p()
-        description = cudla.cudlaExternalSemaphoreHandleDesc(sync)
-        self._cudla.cudlaImportExternalSemaphore(self._device, description, self._semaphore, 0)
-        self._owner.callback(self._cudla.cudlaMemUnregister, self._device, self._semaphore)
-        for _ in range(slots):
-            self._add_slot(plan)
-
-    def _read_device_version(self) -> int | None:
-        attribute = cudla.cudlaDevAttribute()
-        try:
-            self._cudla.cudlaDeviceGetAttribute(self._device, cudla.CUDLA_DEVICE_VERSION, attribute)
-        except DriverError:
-            return None
-        return int(attribute.deviceVersion)
-
-    def _set_task_timeout(self) -> bool:
-        """Lets the driver, where it is new enough, free a hung core for the next process sooner than its own 30 s."""
+    def _open(self, artifact: Artifact, slots: int) -> None:
+        segments = artifact.plan.device_segments()
+        reserve_loadables(self._owner, self._core, len(segments))
         # The driver may count time spent behind another task, and the wait on the fence is the limit that matters.
-        milliseconds = min(math.ceil(self._timeout_s * self.queue_depth * 1000), LONGEST_TASK_MS)
-        try:
-            self._cudla.cudlaSetTaskTimeoutInMs(self._device, milliseconds)
-        except (AttributeError, DriverError):
-            return False
-        return True
+        task_timeout_s = self._timeout_s * self.queue_depth
+        self.loadables = {
+            index: Loadable(self._owner, artifact.folder / loadable_file(index), segment, self._core, task_timeout_s)
+            for index, segment in segments.items()
+        }
+        tensors = _all_tensors(self.loadables.values())
+        self._buffer_module = nvsci.open_buffer_module(self._owner)
+        for _ in range(slots):
+            self._add_slot(artifact.plan, tensors)
 
-    def _add_slot(self, plan: Plan) -> None:
-        inputs, input_addresses = self._allocate(self._inputs)
-        outputs, output_addresses = self._allocate(self._outputs)
-        fence = nvsci.Fence()
-        end = cudla.CudlaFence(addressof(fence), cudla.CUDLA_NVSCISYNC_FENCE)
-        description = cudla.cudlaTask(
-            moduleHandle=self._module,
-            inputTensor=(c_void_p * len(inputs))(*input_addresses),
-            numInputTensors=len(inputs),
-            outputTensor=(c_void_p * len(outputs))(*output_addresses),
-            numOutputTensors=len(outputs),
-            signalEvents=pointer(cudla.cudlaSignalEvents(pointer(self._semaphore), pointer(end), 1)),
-        )
-        slot = Slot(
-            {spec.name: inputs[spec.name] for spec in plan.inputs},
-            {spec.name: outputs[spec.name] for spec in plan.outputs},
-        )
-        self._tasks[slot] = _Task(description, fence)
-        self.slots.append(slot)
-
-    def _allocate(self, tensors: list[tuple[Descriptor, TensorSpec]]) -> tuple[dict[str, TensorBuffer], list[c_void_p]]:
-        """Zeroed buffers as the CPU sees them, and their addresses on the DLA."""
-        buffers, addresses = {}, []
-        for descriptor, spec in tensors:
-            shared = nvsci.allocate_buffer(self._owner, self._buffer_module, descriptor.size)
-            on_dla, on_cpu = c_void_p(), c_void_p()
-            description = cudla.cudlaExternalMemoryHandleDesc(shared, descriptor.size)
-            self._cudla.cudlaImportExternalMemory(self._device, description, on_dla, cudla.CUDLA_READ_WRITE_PERM)
-            self._owner.callback(self._cudla.cudlaMemUnregister, self._device, on_dla)
-            nvsci.load_buf().NvSciBufObjGetCpuPtr(shared, on_cpu)
+    def _add_slot(self, plan: Plan, tensors: Mapping[TensorSpec, Descriptor]) -> None:
+        shared, buffers = {}, {}
+        for spec, descriptor in tensors.items():
+            shared[spec.name] = nvsci.allocate_buffer(self._owner, self._buffer_module, descriptor.size)
+            on_cpu = c_void_p()
+            nvsci.load_buf().NvSciBufObjGetCpuPtr(shared[spec.name], on_cpu)
             memory = np.ctypeslib.as_array((c_uint8 * descriptor.size).from_address(on_cpu.value or 0))
             memory.fill(0)
             buffers[spec.name] = TensorBuffer(spec, memory, descriptor.row_pitch, uncached=True)
-            addresses.append(on_dla)
-        return buffers, addresses
+        outputs = [spec for segment in plan.device_segments().values() for spec in segment.outputs]
+        slot = Slot(
+            {spec.name: buffers[spec.name] for spec in plan.inputs}, {spec.name: buffers[spec.name] for spec in outputs}
+        )
+        for index, loadable in self.loadables.items():
+            fence = nvsci.Fence()
+            self._tasks[slot, index] = _Task(loadable, loadable.describe_task(shared, fence), fence)
+        self.slots.append(slot)
 
 
-def _read_loadable(path: Path) -> bytes:
-    try:
-        loadable = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read ({error.strerror}). {REBUILD}") from error
-    if not loadable:
-        raise ModelError(f"{path} is empty. {REBUILD}")
-    return loadable
+def _all_tensors(loadables: Iterable[Loadable]) -> dict[TensorSpec, Descriptor]:
+    """Each once, however many segments have it."""
+    tensors: dict[TensorSpec, Descriptor] = {}
+    for loadable in loadables:
+        for descriptor, spec in (*loadable.inputs, *loadable.outputs):
+            if (size := tensors.setdefault(spec, descriptor).size) != descriptor.size:
+                difference = f"{spec.name!r} has {descriptor.size} bytes here, and {size} in an earlier segment"
+                raise mismatch_error(loadable.path, Mismatch(difference))
+    return tensors

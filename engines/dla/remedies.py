@@ -17,7 +17,10 @@ def _remedy(call: str, status: str) -> str:
     if status == "cudlaErrorIncompatibleDlaSWVersion":
         return "libcudla and the board's DLA driver are of different releases. Install both from one JetPack."
     if status in ("cudlaErrorOutOfResources", "NvSciError_InsufficientMemory", "cudlaErrorDlaErrNoMem"):
-        return "Memory is short, or the core already holds its limit of 16 models. Free memory or serve fewer models."
+        return (
+            "Memory is short, or the core already holds its limit of 16 models, of which each DLA segment is one. "
+            "Free memory, serve fewer models, or lower max_dla_segments."
+        )
     if call in ("cudlaDeviceGetCount", "cudlaCreateDevice", "NvSciBufModuleOpen", "NvSciSyncModuleOpen"):
         return f"The board has no DLA, or this user is not in the group `video`. {DOCTOR}"
     if status == "cudlaErrorUnsupportedOperation" and call != "cudlaSubmitTask":

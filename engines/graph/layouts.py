@@ -25,8 +25,10 @@ def dla_input(network: Network, name: str, scale: float | None = None) -> Tensor
     return min(spec("dla_linear"), spec("chw16" if scale is None else "chw32"), key=size_bytes)
 
 
-def dla_output(network: Network, name: str) -> TensorSpec:
+def dla_output(network: Network, name: str, scale: float | None = None) -> TensorSpec:
     """The DLA's own feature format, unless a tensor has so few channels that it would be mostly padding."""
     blocked = TensorSpec(name=name, shape=network.shapes[name], dtype="float16", layout="chw16")
+    if scale is not None:
+        blocked = blocked.model_copy(update={"dtype": "int8", "layout": "chw32", "scale": scale})
     planar = blocked.model_copy(update={"layout": "dla_linear"})
     return planar if 2 * size_bytes(planar) < size_bytes(blocked) else blocked

@@ -3,6 +3,8 @@
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 
+UNCUTTABLE = 1 << 62
+
 
 def sink_side(edges: Iterable[tuple[Hashable, Hashable, int]], source: Hashable, sink: Hashable) -> set[Hashable]:
     """The smallest sink side among the minimum cuts, by Edmonds and Karp's shortest augmenting paths."""

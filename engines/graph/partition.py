@@ -2,25 +2,33 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from engines.core.devices import DeviceKind
 from engines.core.plan import MovedNode
 from engines.core.tensors import size_bytes
 from engines.graph.costs import multiply_adds
 from engines.graph.layouts import dla_input, dla_output
-from engines.graph.mincut import sink_side
+from engines.graph.mincut import UNCUTTABLE, sink_side
 from engines.graph.network import Network, Node
 from engines.graph.rules import objection
 
-NOT_WORTH_CROSSING = "the DLA could run it, but more bytes would cross"
-_UNCUTTABLE = 1 << 62
+COULD_RUN = "the DLA could run it"
+NOT_WORTH_CROSSING = f"{COULD_RUN}, but more bytes would cross"
+
+
+class Subgraph(NamedTuple):
+    device: DeviceKind
+    graph: Network
 
 
 @dataclass(frozen=True)
 class Cut:
-    device: Network
+    device: Network  # with segments, all the DLA's as one graph, whose inputs and outputs are what the host touches
     tail: Network | None = None
     moved: tuple[MovedNode, ...] = ()
     own_tail: Network | None = None  # from the results to the outputs of the model's file, where they differ
+    segments: tuple[Subgraph, ...] = ()
 
 
 def cut_for_dla(network: Network, rejected: Mapping[str, str]) -> Cut:
@@ -45,12 +53,16 @@ def cut_for_dla(network: Network, rejected: Mapping[str, str]) -> Cut:
     )
 
 
+def own_objection(network: Network, node: Node, rejected: Mapping[str, str]) -> str | None:
+    return f"TensorRT rejects it: {rejected[node.name]}" if node.name in rejected else objection(network, node)
+
+
 def _objections(network: Network, rejected: Mapping[str, str]) -> dict[Node, str]:
     reasons: dict[Node, str] = {}
     blocker: dict[str, str] = {}  # for each tensor of the tail, the node that first left the DLA
     for node in network.nodes:
         upstream = next((blocker[name] for name in node.reads if name in blocker), None)
-        own = f"TensorRT rejects it: {rejected[node.name]}" if node.name in rejected else objection(network, node)
+        own = own_objection(network, node, rejected)
         if own or upstream:
             reasons[node] = own or f"it comes after {upstream}"
             blocker.update(dict.fromkeys(node.outputs, upstream or node.name))
@@ -70,14 +82,14 @@ def _edges(network: Network, able: set[Node], required: set[Node]) -> Iterator[t
     for name in network.inputs:
         if readers := [node for node in consumers[name] if node in able]:
             yield ("tensor", name), "cpu", size_bytes(dla_input(network, name))
-            yield from ((vertex(node), ("tensor", name), _UNCUTTABLE) for node in readers)
+            yield from ((vertex(node), ("tensor", name), UNCUTTABLE) for node in readers)
     for name, producer in network.producers().items():
         if producer not in able:
             continue
         yield vertex(producer), ("tensor", name), size_bytes(dla_output(network, name))
         if name in network.outputs:
-            yield ("tensor", name), "cpu", _UNCUTTABLE
+            yield ("tensor", name), "cpu", UNCUTTABLE
         for node in consumers[name]:
-            yield ("tensor", name), vertex(node), _UNCUTTABLE
+            yield ("tensor", name), vertex(node), UNCUTTABLE
             if node in able:
-                yield vertex(node), vertex(producer), _UNCUTTABLE  # nothing returns from the CPU to the DLA
+                yield vertex(node), vertex(producer), UNCUTTABLE  # nothing returns from the CPU to the DLA

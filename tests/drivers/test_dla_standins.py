@@ -54,8 +54,8 @@ def test_misuse_of_cudla_is_refused_and_reported(board):
     refuses(board, "would need CUDA", dla.cudlaCreateDevice, 0, handle, 0)
     refuses(board, "no core 2", dla.cudlaCreateDevice, 2, handle, 1)
     with DlaEngine(doubler(board.folder)) as engine:
-        device, slot = engine._device, engine.slots[0]
-        task = engine._tasks[slot].description
+        device, slot = engine.loadables[0].device, engine.slots[0]
+        task = engine._tasks[slot, 0].description
         refuses(board, "one loadable", dla.cudlaModuleLoadFromMemory, device, b"x", 1, handle, 0)
         refuses(board, "no stream", dla.cudlaSubmitTask, device, task, 1, 8, 0)
         for field, value, complaint in [

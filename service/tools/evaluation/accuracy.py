@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engines.builds.loading import open_engine
+from engines.builds.loading import open_engine, open_parts
 from engines.core.devices import Device
 from engines.core.errors import AbreastError, InputError
 from engines.core.payloads import Classes, Detections, EncodedImage, FeatureMaps, Options, Poses, Result, Segments
@@ -51,10 +51,13 @@ def run_images(
     artifact: Artifact, device: Device, files: Sequence[Path], options: Options, threads: int = 1
 ) -> Iterator[Result]:
     processor = Processor(artifact)
-    with open_engine(artifact, device, timeout_s=PATIENCE_S, cpu_threads=threads) as engine:
+    with (
+        open_engine(artifact, device, timeout_s=PATIENCE_S, cpu_threads=threads) as engine,
+        open_parts(artifact) as parts,
+    ):
         for path in files:
             try:
-                yield processor.run(engine, EncodedImage(path.read_bytes()), options)
+                yield processor.run(engine, EncodedImage(path.read_bytes()), options, parts)
             except InputError as error:
                 raise AbreastError(f"{path} cannot be scored; replace or remove it. {error}") from error
 

@@ -9,7 +9,7 @@ from engines.core.errors import BuildError, DeviceUnavailable, GraphRejected, La
 from engines.core.plan import DEVICE_GRAPH_FILE, TensorSpec
 from engines.dla import builder
 from engines.dla.builder import build_loadable, builder_identity
-from engines.dla.engine import LOADABLE_FILE
+from engines.dla.loadables import LOADABLE_FILE
 from tests.engines.gpu import plans
 from tests.engines.gpu.plans import node
 from tests.engines.gpu.standins import standins_fixture  # noqa: F401

@@ -15,7 +15,8 @@ from engines.core.payloads import Options, Result
 from engines.core.plan import Artifact
 from engines.dla import cudla
 from engines.dla.descriptors import read_descriptors
-from engines.dla.engine import LOADABLE_FILE, DlaEngine
+from engines.dla.engine import DlaEngine
+from engines.dla.loadables import LOADABLE_FILE
 from service.tools.doctor.selftest.cases import Case, distance
 from service.tools.doctor.selftest.context import CudaState, cuda_state
 
@@ -90,7 +91,8 @@ class _Exercise:
                     self._judge(run, slot, turn, result)
         run.ended, run.cuda = time.monotonic(), cuda_state()
         if isinstance(engine, DlaEngine):
-            run.driver = {"device_version": engine.device_version, "task_timeout_set": engine.task_timeout_set}
+            first = engine.loadables[0]
+            run.driver = {"device_version": first.device_version, "task_timeout_set": first.task_timeout_set}
         return run
 
     def _judge(self, run: CaseRun, slot: Slot, turn: int, result: Result) -> None:
