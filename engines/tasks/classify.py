@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 
 from engines.core.payloads import Classes, Options, Result
 from engines.core.plan import Decoding, Plan, Preprocess, TensorSpec
-from engines.tasks.ranking import best_first
+from engines.core.tensors import Array
+from engines.tasks.ranking import CompiledRanking, best_first
 from engines.tasks.task import (
     Convention,
     Evidence,
@@ -94,7 +95,7 @@ class Classify(Task):
         return cut(network), interpretation
 
     def postprocessor(self, plan: Plan, kernels: ctypes.CDLL | None) -> Postprocessor:
-        return _BestClasses(softmax=plan.decoding == "logits")
+        return _BestClasses(kernels, softmax=plan.decoding == "logits")
 
     def reply(self, result: Result, labels: Sequence[str]) -> dict[str, object]:
         assert isinstance(result, Classes)
@@ -105,13 +106,21 @@ class Classify(Task):
 
 
 class _BestClasses(Postprocessor):
-    def __init__(self, *, softmax: bool) -> None:
+    def __init__(self, kernels: ctypes.CDLL | None, *, softmax: bool) -> None:
         self._softmax = softmax
+        self._compiled = kernels and CompiledRanking(kernels, softmax=softmax)
 
     def finish(self, outputs: "ModelOutputs", options: Options) -> Classes:
+        name, compiled = outputs.plan.results[0].name, self._compiled if options.classes is None else None
+        values = outputs.view([name])[name]
+        scores, class_ids = (compiled and compiled.best(values, options.top_k)) or self._best(values, options)
+        if options.class_conf:
+            scores, class_ids = scores[scores >= options.class_conf], class_ids[scores >= options.class_conf]
+        return Classes(outputs.image.source_width, outputs.image.source_height, scores, class_ids)
+
+    def _best(self, values: Array, options: Options) -> tuple[Array, Array]:
         """Classes whose value is not finite are left out."""
-        name = outputs.plan.results[0].name
-        values = outputs.view([name])[name].ravel().astype(np.float32)
+        values = values.ravel().astype(np.float32)
         class_ids = np.isfinite(values).nonzero()[0]
         scores = values[class_ids]
         if self._softmax and len(scores):
@@ -121,9 +130,7 @@ class _BestClasses(Postprocessor):
             wanted = np.isin(class_ids, options.classes)
             scores, class_ids = scores[wanted], class_ids[wanted]
         order = best_first(scores, options.top_k)
-        if options.class_conf:
-            order = order[scores[order] >= options.class_conf]
-        return Classes(outputs.image.source_width, outputs.image.source_height, scores[order], class_ids[order])
+        return scores[order], class_ids[order]
 
 
 def _drop_final_softmax(network: "Network") -> bool:
