@@ -9,11 +9,13 @@ from engines.core.tensors import Array
 
 Bytes = bytes | memoryview
 PixelFormat = Literal["rgb", "bgr", "nv12"]
+PixelBox = tuple[int, int, int, int]  # left, top, right and bottom; the last two are outside it
 
 
 @dataclass(slots=True)
 class EncodedImage:
     data: Bytes
+    keep_in: memoryview | None = None  # gets all of its upright pixels, as RGB, when it is decoded
 
 
 @dataclass(slots=True)
@@ -22,6 +24,7 @@ class RawFrame:
     width: int
     height: int
     pixel_format: PixelFormat
+    crop: PixelBox | None = None  # only this part is the image
 
 
 @dataclass(frozen=True)

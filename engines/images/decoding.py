@@ -50,6 +50,21 @@ class Picture:
 
 def decode_image(data: Bytes, needed_scale: Callable[[int, int], float] | None = None) -> Picture:
     """`needed_scale` of the upright width and height allows a JPEG to be decoded that much smaller."""
+    return _decode(data, needed_scale, None)
+
+
+def decode_into(data: Bytes, memory: memoryview) -> Picture:
+    """At its full size and as RGB, at the start of `memory`, which has three bytes for each pixel of the header."""
+    picture = _decode(data, None, memory)
+    pixels = np.ndarray(picture.pixels.shape, np.uint8, memory)
+    if picture.bgr:
+        cv2.cvtColor(picture.pixels, cv2.COLOR_BGR2RGB, dst=pixels)
+    elif not np.may_share_memory(pixels, picture.pixels):
+        pixels[...] = picture.pixels
+    return Picture(pixels, picture.width, picture.height, bgr=False)
+
+
+def _decode(data: Bytes, needed_scale: Callable[[int, int], float] | None, into: memoryview | None) -> Picture:
     header = read_header(data)
     if max(header.width, header.height) > MAX_SIDE:
         raise InputError(
@@ -66,7 +81,7 @@ def decode_image(data: Bytes, needed_scale: Callable[[int, int], float] | None =
     if needed_scale:
         scale = needed_scale(width, height)
         flags = next((flag for divisor, flag in jpeg.SCALES.items() if divisor * scale <= 1), flags)
-    rgb = jpeg.decode_plain(data, header) if flags == cv2.IMREAD_COLOR else None
+    rgb = jpeg.decode_plain(data, header, into) if flags == cv2.IMREAD_COLOR else None
     pixels = jpeg.decode_any(data, header, flags) if rgb is None else rgb
     upright = pixels if header.orientation == 1 else UPRIGHT[header.orientation](pixels)
     return Picture(upright, width, height, bgr=rgb is None)

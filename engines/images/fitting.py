@@ -7,11 +7,11 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from engines.core.payloads import EncodedImage, RawFrame
+from engines.core.payloads import EncodedImage, PixelBox, RawFrame
 from engines.core.plan import ImageInput
 from engines.core.tensors import Array
 from engines.images import scaling
-from engines.images.decoding import Picture, decode_image
+from engines.images.decoding import Picture, decode_image, decode_into
 from engines.images.memory import scratch
 
 CV_INTERPOLATIONS = {"nearest": cv2.INTER_NEAREST_EXACT, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
@@ -42,9 +42,13 @@ class Projection(NamedTuple):
 
 def fit_payload(payload: EncodedImage | RawFrame, image: ImageInput, *, reduced_decode: bool = False) -> FittedImage:
     if isinstance(payload, EncodedImage):
+        if payload.keep_in is not None:
+            return _fit(decode_into(payload.data, payload.keep_in), image)
         return _fit(decode_image(payload.data, partial(fit_scale, image) if reduced_decode else None), image)
     width, height = payload.width, payload.height
     stored = np.frombuffer(payload.data, np.uint8)
+    if payload.crop is not None:
+        return _fit(_cut_out(stored, payload, payload.crop), image)
     if payload.pixel_format != "nv12":
         return _fit(Picture(stored.reshape(height, width, 3), width, height, payload.pixel_format == "bgr"), image)
     planes = stored.reshape(-1, width)
@@ -55,7 +59,7 @@ def fit_payload(payload: EncodedImage | RawFrame, image: ImageInput, *, reduced_
         return _fit(Picture(sampled, width, height, bgr=False), image)
     with scratch((height, width, 3)) as rgb:
         rows, columns = _centre_of(image, rgb, width, height)[0] if image.fit == "crop" else np.s_[0:height, 0:width]
-        _convert_nv12(planes, rgb, rows, columns)
+        _convert_nv12(planes, rows, columns, rgb)
         return _fit(Picture(rgb, width, height, bgr=False), image)
 
 
@@ -90,12 +94,23 @@ def points_in_source(points: Array, fitted: FittedImage, projection: Projection)
     return inside.astype(np.float32)
 
 
-def _convert_nv12(planes: Array, rgb: Array, rows: slice, columns: slice) -> None:
-    """Fills only this part of `rgb`, widened to the squares of four pixels that share a colour."""
+def _cut_out(stored: Array, frame: RawFrame, box: PixelBox) -> Picture:
+    left, top, right, bottom = box
+    if frame.pixel_format == "nv12":
+        rgb = _convert_nv12(stored.reshape(-1, frame.width), slice(top, bottom), slice(left, right))
+        pixels = rgb[top % 2 : top % 2 + bottom - top, left % 2 : left % 2 + right - left]
+    else:
+        pixels = stored.reshape(frame.height, frame.width, 3)[top:bottom, left:right]
+    return Picture(pixels, right - left, bottom - top, frame.pixel_format == "bgr")
+
+
+def _convert_nv12(planes: Array, rows: slice, columns: slice, whole: Array | None = None) -> Array:
+    """Only this part, widened to the squares of four pixels that share a colour; in its place in `whole`, if given."""
     halved = tuple(slice(span.start // 2, (span.stop + 1) // 2) for span in (rows, columns))
-    part = tuple(slice(2 * span.start, 2 * span.stop) for span in halved)
-    luma, chroma = planes[: len(rgb)], planes[len(rgb) :].reshape(len(rgb) // 2, -1, 2)
-    cv2.cvtColorTwoPlane(luma[part], chroma[halved], cv2.COLOR_YUV2RGB_NV12, dst=rgb[part])
+    part, height = tuple(slice(2 * span.start, 2 * span.stop) for span in halved), len(planes) // 3 * 2
+    luma, chroma = planes[:height], planes[height:].reshape(height // 2, -1, 2)
+    target = None if whole is None else whole[part]
+    return cv2.cvtColorTwoPlane(luma[part], chroma[halved], cv2.COLOR_YUV2RGB_NV12, dst=target)
 
 
 def _fit(picture: Picture, image: ImageInput) -> FittedImage:

@@ -26,12 +26,16 @@ _PADDED_AFTER_THE_LAST_ROW = "extraneous bytes before marker 0xd9"  # as webcams
 _MISALIGNMENT = 8
 
 
-def decode_plain(data: Bytes, header: JpegHeader) -> Array | None:
+def decode_plain(data: Bytes, header: JpegHeader, into: memoryview | None = None) -> Array | None:
     """The RGB of a sound file with one scan, which is read where it lies. None leaves the file to `decode_any`."""
     # Only the first warning is told, and one of padding before a restart marker would hide missing rows.
     if simplejpeg is None or not header.single_scan or header.filler or header.has_restarts:
         return None
-    memory = np.empty(_MISALIGNMENT + 3 * header.height * header.width, np.uint8)[_MISALIGNMENT:]
+    size = 3 * header.height * header.width
+    if into is None:
+        memory = np.empty(_MISALIGNMENT + size, np.uint8)[_MISALIGNMENT:]
+    else:
+        memory = np.frombuffer(into, np.uint8, size)
     try:
         pixels: Array = simplejpeg.decode_jpeg(data, buffer=memory)
     except ValueError as warning:
