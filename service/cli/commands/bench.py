@@ -23,7 +23,7 @@ def command(
         typer.Option(
             metavar="NAME[,KEY=VALUE...]",
             help="A stream of requests; may be repeated. Keys: rate, arrivals, burst, deadline_ms, priority. "
-            "Without it: every image model.",
+            "Without it: every image model and pipeline.",
         ),
     ] = None,
     images: Annotated[
@@ -126,6 +126,9 @@ def _print_summary(summary: "Summary") -> None:
         table.add_row(f"{name} latency, ms", *(f"{getattr(each, name):.1f}" if each else "-" for each in latencies))
     results.print(table)
     for load in summary.loads:
+        if crops := load.crops:
+            counts = f"{crops.done} crops done; {crops.left_out} left out, of {crops.partial_answers} answers"
+            results.print(printable(f"{load.model}: {counts}."))
         if load.refusal_ms:
             reasons = ", ".join(f"{count} for {reason}" for reason, count in load.refusals.items())
             results.print(printable(f"{load.model}: refused {reasons}; p50 {load.refusal_ms.p50:.1f} ms."))

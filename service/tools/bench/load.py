@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urlencode
 
+import orjson
 import uvloop
 
 from engines.core.errors import AbreastError
@@ -35,6 +36,7 @@ class SentRequest:
     latency: float = 0.0  # from the scheduled time to the reply's last byte
     status: int = UNSENT  # HTTP's, NO_REPLY or UNSENT
     body: bytes = b""  # of an error only; with NO_REPLY, what happened
+    crops: tuple[int, int] | None = None  # of a pipeline's answer: those done, and those left out
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,13 @@ def fetch(target: Target, path: str, timeout_s: float = 10.0, method: str = "GET
 
 
 def served_models(url: str, timeout_s: float = 10.0) -> dict[str, dict[str, Any]]:
-    """The entries of GET /v1/models, by name."""
+    """The models and pipelines of GET /v1/models, by name."""
     target = Target(url)
     status, body = fetch(target, "/v1/models", timeout_s)
     if status == 200:
         with suppress(ValueError, KeyError, TypeError):
-            return {str(entry["name"]): entry for entry in json.loads(body)["models"]}
+            listed = json.loads(body)
+            return {str(entry["name"]): entry for entry in listed["models"] + listed.get("pipelines", [])}
     answer = body.decode() if status == NO_REPLY else f"status {status}"
     raise AbreastError(f"{target.url}/v1/models lists no models ({answer}). Give --url the root of a ready server.")
 
@@ -115,6 +118,11 @@ async def _connect(target: Target, idle: dict[Connection, None], timeout_s: floa
 def _file_limit() -> int:
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return max(1, soft - _SPARE_FILES)
+
+
+def _count_crops(body: bytes) -> tuple[int, int]:
+    reply = orjson.loads(body)
+    return sum(len(each.get("crops", ())) for each in reply["detections"]), sum(reply["crops_left_out"].values())
 
 
 def _infer_path(load: Load) -> str:
@@ -209,6 +217,8 @@ class _Sender:
         request.latency, request.status = self._since_scheduled(request), status
         if status != 200:
             request.body = body
+        elif b'"crops_left_out":' in body:
+            request.crops = _count_crops(body)
         self._answered += status == 200
         self._refused += status == 429
         self._unfinished -= 1

@@ -26,6 +26,12 @@ class Percentiles(BaseModel):
     max: float
 
 
+class CropSummary(BaseModel):
+    done: int
+    left_out: int  # for lack of time
+    partial_answers: int  # that left some out
+
+
 class LoadSummary(BaseModel):
     """`offered` is the sum of `on_time`, `late`, `dropped`, `refused`, `failed` and `unsent`."""
 
@@ -46,6 +52,7 @@ class LoadSummary(BaseModel):
     refusal_ms: Percentiles | None
     refusals: dict[str, int]  # by the server's code
     failures: dict[str, int]  # by status and text
+    crops: CropSummary | None = None  # of a pipeline
 
 
 class GeneratorSummary(BaseModel):
@@ -109,7 +116,15 @@ def _summarise_load(
         refusal_ms=percentiles_ms(request.latency for request in refused),
         refusals=Counter(_field(request, "code") or "unknown" for request in refused),
         failures=dict(Counter(map(_describe_failure, failed)).most_common(10)),
+        crops=_summarise_crops([request.crops for request in requests if request.crops]),
     )
+
+
+def _summarise_crops(counts: Sequence[tuple[int, int]]) -> CropSummary | None:
+    if not counts:
+        return None
+    done, left_out = zip(*counts, strict=True)
+    return CropSummary(done=sum(done), left_out=sum(left_out), partial_answers=sum(map(bool, left_out)))
 
 
 def _field(request: SentRequest, name: str) -> str | None:
