@@ -59,17 +59,22 @@ class Metrics(Collector):
         self._new_times: defaultdict[str, list[tuple[float, ...]]] = defaultdict(list)
         self._busy_s: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._held_s: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._runs: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._inputs: defaultdict[tuple[str, str], float] = defaultdict(float)
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
     def count(self, record: RequestRecord) -> None:
-        if record.run_s is None:
-            return
-        replica = (record.model, record.device)
-        self._busy_s[replica] += record.run_s
-        self._held_s[replica] += record.held_s
-        if record.prepare_s is None or record.finish_s is None:
+        for job in record.jobs or (record,):
+            if job.run_s is not None:
+                replica = (job.model, job.device)
+                self._held_s[replica] += job.held_s
+                self._inputs[replica] += job.inputs
+                if not job.joined:
+                    self._busy_s[replica] += job.run_s
+                    self._runs[replica] += 1
+        if record.prepare_s is None or record.run_s is None or record.finish_s is None:
             return
         total_s, stages_s = record.ended - record.arrived, record.prepare_s + record.run_s + record.finish_s
         times = self._new_times[record.model]
@@ -86,11 +91,12 @@ class Metrics(Collector):
         runtime = self._runtime
         runtime.ledger.flush()
         about = (self._version, runtime.config.admission.policy, runtime.board.name)
-        yield _gauge("info", "The version, the policy and the board.", "version policy board", {about: 1})
-        yield _gauge("started", "0 while the models are built and loaded.", "", {(): runtime.started})
+        yield gauge("info", "The version, the policy and the board.", "version policy board", {about: 1})
+        yield gauge("started", "0 while the models are built and loaded.", "", {(): runtime.started})
         reloads: Values = {(outcome,): count for outcome, count in runtime.reloads.items()}
-        yield _counter("reloads", "Reloads by how they ended.", "outcome", reloads)
-        yield _gauge("reload_failed", "1 if the last reload failed.", "", {(): runtime.reload_error is not None})
+        yield counter("reloads", "Reloads by how they ended.", "outcome", reloads)
+        yield gauge("reload_failed", "1 if the last reload failed.", "", {(): runtime.reload_error is not None})
+        yield gauge("held_bytes", "What requests hold of limits.max_held_mb.", "", {(): runtime.budget.held})
         yield from self._requests()
         if runtime.started:
             snapshot = runtime.snapshot()
@@ -108,13 +114,13 @@ class Metrics(Collector):
             for name, counts in request_counts.outcomes.items()
             for outcome in get_args(Outcome)
         }
-        yield _counter("requests", "Requests by how they ended.", "model outcome", outcomes)
+        yield counter("requests", "Requests by how they ended.", "model outcome", outcomes)
         refusals: Values = {
             (name, reason): counts[reason]
             for name, counts in request_counts.refusals.items()
             for reason in REFUSAL_CODES
         }
-        yield _counter("refusals", "Requests answered with 429, by reason.", "model reason", refusals)
+        yield counter("refusals", "Requests answered with 429, by reason.", "model reason", refusals)
         totals = HistogramMetricFamily(
             "abreast_request_seconds", "From the body's arrival to the answer.", labels=["model"]
         )
@@ -131,46 +137,56 @@ class Metrics(Collector):
 
     def _models(self) -> Iterator[Metric]:
         runtime = self._runtime
-        models = runtime.models.values()
+        models = runtime.models.served.values()
         for name, meaning, value in (
             ("model_ready", "1 while one of its lanes is ready.", runtime.is_ready),
             ("model_deadline_seconds", "Of requests that name none.", lambda model: model.deadline_s),
-            ("model_priority", "1 is the highest.", lambda model: model.config.priority),
-            ("model_fallback", "1 if it is not where it asked to be.", lambda model: bool(model.placements[0].notes)),
+            ("model_priority", "1 is the highest.", lambda model: model.priority),
         ):
-            yield _gauge(name, meaning, "model", {(model.name,): value(model) for model in models})
+            yield gauge(name, meaning, "model", {(model.name,): value(model) for model in models})
+        moved: Values = {(name,): bool(model.placements[0].notes) for name, model in runtime.models.items()}
+        yield gauge("model_fallback", "1 if it is not where it asked to be.", "model", moved)
+        crops: Values = {
+            (name, stage.model.name, outcome): count
+            for name, pipeline in runtime.models.pipelines.items()
+            for stage in pipeline.crops
+            for outcome, count in runtime.request_counts.crops_of(name, stage.model.name).items()
+        }
+        yield counter("crops", "Of answered requests, by what became of them.", "pipeline model outcome", crops)
         states: Values = {(state,): state == runtime.costs.found.state for state in get_args(ProfileState)}
-        yield _gauge("profile_state", "1 for the state of the contention profile.", "state", states)
+        yield gauge("profile_state", "1 for the state of the contention profile.", "state", states)
 
     def _lanes(self, snapshot: Snapshot) -> Iterator[Metric]:
         lanes = self._runtime.lanes.values()
         hardware = {lane.device: describe_hardware(lane.spec.device, self._runtime.board) for lane in lanes}
         about: Values = {(device, name, str(stand_in).lower()): 1 for device, (name, stand_in) in hardware.items()}
-        yield _gauge("lane_info", "What really runs the lane.", "device hardware stand_in", about)
+        yield gauge("lane_info", "What really runs the lane.", "device hardware stand_in", about)
         states: Values = {(lane.device, state): lane.state == state for lane in lanes for state in get_args(LaneState)}
-        yield _gauge("lane_state", "1 for the state that the lane is in.", "device state", states)
+        yield gauge("lane_state", "1 for the state that the lane is in.", "device state", states)
         restarts: Values = {(lane.device,): lane.restarts for lane in lanes}
-        yield _counter("lane_restarts", "Times that its process was started again.", "device", restarts)
+        yield counter("lane_restarts", "Times that its process was started again.", "device", restarts)
         depths: Values = {(lane.device,): lane.queue_depth for lane in snapshot.lanes}
-        yield _gauge("lane_queue_depth", "Admitted and unfinished requests.", "device", depths)
+        yield gauge("lane_queue_depth", "Admitted and unfinished requests.", "device", depths)
         holds: Values = {(lane.device,): lane.holds for lane in snapshot.lanes}
-        yield _counter("lane_holds", "Ready jobs held back for another lane's sake.", "device", holds)
+        yield counter("lane_holds", "Ready jobs held back for another lane's sake.", "device", holds)
 
     def _replicas(self, snapshot: Snapshot) -> Iterator[Metric]:
         replicas = {(each.model, each.device): each for each in snapshot.replicas}
-        for name, meaning, seconds in (
+        for name, meaning, sums in (
+            ("lane_runs", "Runs of the device. A batch is one.", self._runs),
+            ("lane_inputs", "Images and crops in those runs.", self._inputs),
             ("lane_busy_seconds", "Time on the device.", self._busy_s),
             ("lane_held_seconds", "Time for which ready jobs were held back from a free device.", self._held_s),
         ):
-            yield _counter(name, meaning, "model device", {key: seconds[key] for key in replicas})
+            yield counter(name, meaning, "model device", {key: sums[key] for key in replicas})
         for name, meaning, field in (
             ("solo_run_seconds", "Time on the device with nothing else running.", "solo_s"),
             ("slowdown_predicted_ratio", "Of recent runs, over the solo time.", "predicted_slowdown"),
             ("slowdown_observed_ratio", "Of the same runs.", "observed_slowdown"),
         ):
-            yield _gauge(name, meaning, "model device", {key: getattr(each, field) for key, each in replicas.items()})
+            yield gauge(name, meaning, "model device", {key: getattr(each, field) for key, each in replicas.items()})
         demands: Values = {key: _GIGA * each.demand_gbps for key, each in replicas.items()}
-        yield _gauge("demand_bytes_per_second", "Estimated DRAM traffic while it runs.", "model device", demands)
+        yield gauge("demand_bytes_per_second", "Estimated DRAM traffic while it runs.", "model device", demands)
 
     def _bandwidth(self, snapshot: Snapshot) -> Iterator[Metric]:
         for name, meaning, gbps in (
@@ -179,9 +195,9 @@ class Metrics(Collector):
             ("outside", "Measured traffic that the server cannot explain.", snapshot.outside_gbps),
             ("budget", "admission.budget_gbps.", snapshot.budget_gbps),
         ):
-            yield _gauge(f"bandwidth_{name}_bytes_per_second", meaning, "", {(): gbps and _GIGA * gbps})
+            yield gauge(f"bandwidth_{name}_bytes_per_second", meaning, "", {(): gbps and _GIGA * gbps})
         peak: Values = {(self._runtime.costs.peak_source,): _GIGA * snapshot.peak_gbps}
-        yield _gauge("bandwidth_peak_bytes_per_second", "What the memory can sustain.", "source", peak)
+        yield gauge("bandwidth_peak_bytes_per_second", "What the memory can sustain.", "source", peak)
 
     def _heat(self) -> Iterator[Metric]:
         heat = self._runtime.heat
@@ -190,16 +206,16 @@ class Metrics(Collector):
             ("throttled", "1 while heat lowers this part's clock.", "part", heat.throttled),
             ("rail_power_watts", "Of a supply rail. Some rails include others.", "rail", heat.rails_w),
         ):
-            yield _gauge(name, meaning, label, {(key,): value for key, value in values.items()})
-        yield _gauge("module_power_watts", "Of the whole module.", "", {(): heat.module_w})
-        yield _counter("overcurrent_events", "Since boot. Each slows the clocks.", "", {(): heat.overcurrent_events})
+            yield gauge(name, meaning, label, {(key,): value for key, value in values.items()})
+        yield gauge("module_power_watts", "Of the whole module.", "", {(): heat.module_w})
+        yield counter("overcurrent_events", "Since boot. Each slows the clocks.", "", {(): heat.overcurrent_events})
 
 
-def _gauge(name: str, meaning: str, labels: str, values: Values) -> Metric:
+def gauge(name: str, meaning: str, labels: str, values: Values) -> Metric:
     return _filled(GaugeMetricFamily(f"abreast_{name}", meaning, labels=labels.split()), values)
 
 
-def _counter(name: str, meaning: str, labels: str, values: Values) -> Metric:
+def counter(name: str, meaning: str, labels: str, values: Values) -> Metric:
     return _filled(CounterMetricFamily(f"abreast_{name}", meaning, labels=labels.split()), values)
 
 

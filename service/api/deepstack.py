@@ -1,9 +1,11 @@
 """The DeepStack detection API, which Frigate and other recorders call."""
 
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, field_validator
 
-from engines.core.payloads import Bytes, Detections, EncodedImage, Options
+from engines.core.payloads import Bytes, Detections, EncodedImage, ImageResult, Options
 from engines.tasks.detect import Detect
 from service.api.bodies import read_body
 from service.api.exchanges import EXCHANGE
@@ -12,7 +14,8 @@ from service.api.middleware import KEY_STILL_OWED
 from service.api.parameters import Share, checked
 from service.api.replies import documented_errors, json_reply
 from service.api.uploads import Upload, unwrap
-from service.models.registry import ServedModel
+from service.models.served import Served
+from service.runtime.crops import counts_of_missing
 from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 
@@ -39,6 +42,7 @@ class Prediction(BaseModel):
     y_min: int
     x_max: int
     y_max: int
+    crops: dict[str, dict[str, Any]] | None = Field(None, description="A pipeline's results for this box, by model.")
 
 
 class Predictions(BaseModel):
@@ -49,6 +53,8 @@ class Predictions(BaseModel):
     processMs: int = Field(description="With decoding and post-processing.")
     model: str
     device: str
+    crops_left_out: dict[str, int] | None = Field(None, description="A pipeline's: by model, those it had no time for.")
+    crops_over_max_count: dict[str, int] | None = None
 
 
 class DetectorList(BaseModel):
@@ -84,12 +90,12 @@ async def detect(request: Request) -> Response:
 async def list_detectors(request: Request) -> Response:
     """The names that `/v1/vision/custom/{name}` takes, as CodeProject.AI's clients ask for them."""
     runtime = request.app.state.runtime
-    if "list" in runtime.models:
+    if "list" in runtime.models.served:
         return await _detect(request, "list")
     if key := request.scope.get(KEY_STILL_OWED):
         with InferenceRequest(runtime) as inference:
             await _unwrap_with_key(await read_body(request.scope[EXCHANGE], inference), key)
-    names = [name for name, model in runtime.models.items() if isinstance(model.task, Detect)]
+    names = [name for name, model in runtime.models.served.items() if isinstance(model.task, Detect)]
     return json_reply(DetectorList(models=names).model_dump())
 
 
@@ -122,17 +128,21 @@ async def _detect(request: Request, name: str | None) -> Response:
         found = record.result
         assert isinstance(found, Detections)
         corners = found.boxes.round().astype(int).tolist()
-        predictions = [
+        predictions: list[dict[str, Any]] = [
             {"label": model.labels[number], "confidence": score, "x_min": x1, "y_min": y1, "x_max": x2, "y_max": y2}
             for number, score, (x1, y1, x2, y2) in zip(found.class_ids.tolist(), found.scores, corners, strict=True)
         ]
+        for cropper, crops in zip(model.models[1:], record.crops, strict=True):
+            for index, result in crops.answers.items():
+                assert isinstance(result, ImageResult)
+                predictions[index].setdefault("crops", {})[cropper.name] = cropper.task.reply(result, cropper.labels)
         stages_ms = [1000 * (each or 0) for each in (record.run_s, record.prepare_s, record.finish_s)]
         times = {"inferenceMs": round(stages_ms[0]), "processMs": round(sum(stages_ms))}
-        origin = {"model": model.name, "device": record.device}
+        origin = {"model": model.name, "device": record.device, **counts_of_missing(record.crops)}
         return json_reply({"success": True, "predictions": predictions, "count": len(predictions), **times, **origin})
 
 
-def _choose_detector(inference: InferenceRequest, name: str | None) -> ServedModel:
+def _choose_detector(inference: InferenceRequest, name: str | None) -> Served:
     model = inference.choose_model(inference.runtime.default_detector() if name is None else name)
     if not isinstance(model.task, Detect):
         remedy = model.plan.question or f"Use /v1/models/{model.name}/infer."

@@ -13,7 +13,7 @@ from service.api.bodies import read_body
 from service.api.exchanges import Exchange
 from service.api.parameters import InferParameters, checked
 from service.api.uploads import may_be_wrapped, unwrap
-from service.models.registry import ServedModel
+from service.models.served import Served
 from service.runtime.errors import RequestError
 from service.runtime.records import RequestRecord
 from service.runtime.request import InferenceRequest
@@ -43,7 +43,7 @@ class _Settings(NamedTuple):
 
 
 @lru_cache(maxsize=64)  # a client sends the same query with every frame
-def _settings(query_string: bytes, chosen: "weakref.ref[ServedModel]", runtime: Runtime) -> _Settings:
+def _settings(query_string: bytes, chosen: "weakref.ref[Served]", runtime: Runtime) -> _Settings:
     """By a weak reference, or the cache would keep the models that reloads have replaced."""
     model = chosen()
     assert model is not None
@@ -65,17 +65,7 @@ async def _image_in(body: Bytes) -> Bytes:
 
 
 def _answer(record: RequestRecord) -> bytes:
-    assert record.prepare_s is not None and record.run_s is not None and record.finish_s is not None
-    # Whole microseconds, since `round` goes through decimal text.
-    prepare, run, finish = int(1e6 * record.prepare_s), int(1e6 * record.run_s), int(1e6 * record.finish_s)
-    total = int(1e6 * (time.monotonic() - record.arrived))
-    timing_ms = {
-        "queue": max(0, total - prepare - run - finish) / 1000,
-        "preprocess": prepare / 1000,
-        "infer": run / 1000,
-        "postprocess": finish / 1000,
-        "total": total / 1000,
-    }
+    timing_ms = record.timing_ms(time.monotonic())
     return b'%b%b,"timing_ms":%b}' % (_origin(record.model, record.device), record.json[1:-1], orjson.dumps(timing_ms))
 
 

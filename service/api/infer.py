@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, create_model
 
+from engines.tasks.detect import Detection
 from engines.tasks.registry import TASKS
 from service.api.exchanges import EXCHANGE
 from service.api.image_requests import answer_image
@@ -44,6 +45,20 @@ _ANSWERS: dict[str, Any] = {
 }
 
 
+class CroppedDetection(Detection):
+    crops: dict[str, dict[str, Any]] | None = Field(
+        None,
+        description="By model, what it gives for this box as an image of its own.",
+        examples=[{"resnet": {"classes": [{"class_id": 817, "label": "sports car", "score": 0.62}]}}],
+    )
+
+
+class PipelineAnswer(Answer):
+    detections: list[CroppedDetection] = Field(description="Best first.")
+    crops_left_out: dict[str, int] = Field(description="By model, the crops for which the deadline left no time.")
+    crops_over_max_count: dict[str, int] = Field(description="By model, the crops beyond its `max_count`.")
+
+
 def _documented_request() -> dict[str, Any]:
     """By hand, since the route reads its own body and query: FastAPI's way would cost as much as the decode."""
     file = {"type": "string", "format": "binary"}
@@ -62,8 +77,8 @@ def _documented_request() -> dict[str, Any]:
 
 @router.post(
     "/v1/models/{name:path}/infer",
-    summary="Run a model on an image",
-    response_model=reduce(operator.or_, _ANSWERS.values()),
+    summary="Run a model or a pipeline on an image",
+    response_model=reduce(operator.or_, [*_ANSWERS.values(), PipelineAnswer]),
     responses=documented_errors(),
     openapi_extra=_documented_request(),
 )

@@ -17,6 +17,7 @@ from engines.images.checks import describe_tensors
 from engines.tasks.task import own_output_specs
 from service.api.aside import MOST_INLINE_BYTES, aside_if
 from service.api.bodies import read_body
+from service.api.crop_outputs import crop_arrays, image_outputs
 from service.api.exchanges import EXCHANGE
 from service.api.kserve_tensors import (
     DATATYPES,
@@ -30,7 +31,7 @@ from service.api.replies import documented_errors, dump_json, json_reply
 from service.api.triton_config import TritonConfig, described_tensors, triton_config
 from service.api.uploads import MOST_JSON_VALUES, count_json_values
 from service.config.validation import suggest
-from service.models.registry import ServedModel
+from service.models.served import Served
 from service.runtime.errors import RequestError
 from service.runtime.request import InferenceRequest
 from service.runtime.runtime import Runtime
@@ -80,7 +81,7 @@ class InferenceResponse(BaseModel):
     model_name: str
     model_version: str
     id: str | None = None
-    parameters: dict[str, str | int] = Field(description="The device, and an image's upright size.")
+    parameters: dict[str, str | int] = Field(description="The device, an image's upright size, and crops left out.")
     outputs: list[Output]
 
 
@@ -143,7 +144,7 @@ async def infer(name: str, request: Request) -> Response:
         bare = _bare_payload(model, body) if not json_end and _HEADER_LENGTH in request.headers else None
         order = _ALL_IN_BINARY if bare else await _read_order(body[:json_end], model, inference)
         is_image = isinstance(bare, EncodedImage) or any(each.datatype == "BYTES" for each in order.inputs)
-        specs = model.task.output_specs(model.plan) if is_image else own_output_specs(model.plan)
+        specs = image_outputs(model) if is_image else own_output_specs(model.plan)
         parameters, offered = order.parameters, {spec.name: spec for spec in specs}
         wanted = {output.name: output.parameters.binary_data for output in order.outputs} or dict.fromkeys(offered)
         if unknown := wanted.keys() - offered.keys():
@@ -155,6 +156,8 @@ async def infer(name: str, request: Request) -> Response:
         result = record.result
         assert result is not None
         arrays = result.arrays if isinstance(result, Tensors) else model.task.output_arrays(result)
+        if record.crops:
+            arrays = arrays | crop_arrays(model, record.crops)
         written = [
             write_output(
                 output,
@@ -164,6 +167,8 @@ async def infer(name: str, request: Request) -> Response:
             for output, as_binary in wanted.items()
         ]
         size = {} if isinstance(result, Tensors) else {"width": result.width, "height": result.height}
+        if record.crops:  # also for a client that asks for only some outputs
+            size["crops_left_out"] = sum(crops.left_out for crops in record.crops)
         header = {
             "model_name": name,
             "model_version": _ONLY_VERSION,
@@ -194,7 +199,7 @@ async def model_ready(name: str, request: Request) -> ModelReady:
 async def model_config(name: str, request: Request) -> Response:
     """Triton's model configuration, which perf_analyzer and Ultralytics ask for. It lists the model's own tensors."""
     runtime: Runtime = request.app.state.runtime
-    if "version" not in request.path_params and f"{name}/config" in runtime.models:
+    if "version" not in request.path_params and f"{name}/config" in runtime.models.served:
         return json_reply((await model_metadata(f"{name}/config", request)).model_dump())
     _check_version(request)
     reply = json_reply(triton_config(runtime.model(name), request.headers.get("user-agent", "")).model_dump())
@@ -208,7 +213,7 @@ async def model_metadata(name: str, request: Request) -> ModelMetadata:
     if name.endswith("/infer"):  # this route's name takes slashes, and so that route's path
         raise HTTPException(405, headers={"allow": "POST"})
     _check_version(request)
-    model: ServedModel = request.app.state.runtime.model(name)
+    model: Served = request.app.state.runtime.model(name)
     inputs, outputs = described_tensors(model)
     return ModelMetadata(
         name=name,
@@ -216,11 +221,11 @@ async def model_metadata(name: str, request: Request) -> ModelMetadata:
         platform="abreast",
         inputs=_metadata(inputs),
         outputs=_metadata(outputs),
-        image_outputs=_metadata(model.task.output_specs(model.plan)) if model.plan.image else [],
+        image_outputs=_metadata(image_outputs(model)) if model.plan.image else [],
     )
 
 
-async def _read_order(text: Bytes, model: ServedModel, inference: InferenceRequest) -> KServeRequest:
+async def _read_order(text: Bytes, model: Served, inference: InferenceRequest) -> KServeRequest:
     """Refuses more values than the model could take before any is parsed."""
     values, most = await count_json_values(text), MOST_JSON_VALUES + len(model.labels)
     if values > most and (model.plan.image is None or _states_own_shape(text, model)):
@@ -234,7 +239,7 @@ async def _read_order(text: Bytes, model: ServedModel, inference: InferenceReque
     return await aside_if(len(text) > MOST_INLINE_BYTES or values > _MOST_INLINE_VALUES, parse_request, bytes(text))
 
 
-def _states_own_shape(text: Bytes, model: ServedModel) -> bool:
+def _states_own_shape(text: Bytes, model: Served) -> bool:
     """A tensor's shape stands before or after its data, and so near one end."""
     ends = b"".join((bytes(text[:_END_BYTES]) + bytes(text[-_END_BYTES:])).split())
     return b'"shape":' + dump_json(model.plan.model_inputs[0].shape) in ends
@@ -261,7 +266,7 @@ def _metadata(specs: Sequence[TensorSpec]) -> list[TensorMetadata]:
     return [TensorMetadata(name=spec.name, datatype=DATATYPES[spec.dtype], shape=list(spec.shape)) for spec in specs]
 
 
-def _payload(model: ServedModel, inputs: dict[str, Array | Bytes]) -> Payload:
+def _payload(model: Served, inputs: dict[str, Array | Bytes]) -> Payload:
     arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
     own_names = {spec.name for spec in model.plan.model_inputs}
     if len(arrays) == len(inputs) and (model.plan.image is None or arrays.keys() == own_names):
@@ -279,7 +284,7 @@ def _payload(model: ServedModel, inputs: dict[str, Array | Bytes]) -> Payload:
     return EncodedImage(image)
 
 
-def _bare_payload(model: ServedModel, body: Bytes) -> Payload:
+def _bare_payload(model: Served, body: Bytes) -> Payload:
     """A body with no JSON is the model's one tensor if it has that size, and else an image."""
     spec, *others = model.plan.model_inputs
     if not others and len(body) == size_bytes(spec):

@@ -10,7 +10,7 @@ from engines.core.plan import Record
 from service.config.fields import DeadlineMs, Priority
 from service.config.schema import AnyCase, LimitsConfig
 from service.config.validation import describe_validation_error
-from service.models.registry import ServedModel
+from service.models.served import Served
 from service.runtime.errors import RequestError
 
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
@@ -45,7 +45,7 @@ class ResultParameters(Record):
             raise ValueError(f"the list has over {_MOST_CLASS_CHARACTERS} characters. Leave it out for all classes")
         return texts
 
-    def options(self, model: ServedModel, limits: LimitsConfig) -> Options:
+    def options(self, model: Served, limits: LimitsConfig) -> Options:
         class_ids = {number for text in self.classes for number in _class_ids(text, model)}
         return Options(
             self.conf,
@@ -74,7 +74,7 @@ class InferParameters(ResultParameters):
         return self
 
 
-def _class_ids(text: str, model: ServedModel) -> list[int]:
+def _class_ids(text: str, model: Served) -> list[int]:
     numbers = model.class_numbers
     if not text.isdecimal() and text in numbers:  # a label may have commas of its own
         return numbers[text]

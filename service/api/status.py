@@ -3,8 +3,9 @@
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
+from service.api.model_views import Models, model_view, pipeline_view
 from service.api.replies import documented_errors
-from service.api.views import Contention, Lanes, Models, contention_view, lane_views, model_view
+from service.api.views import Contention, Lanes, contention_view, lane_views
 from service.runtime.errors import RequestError
 from service.runtime.runtime import Runtime
 
@@ -47,7 +48,10 @@ async def ready(request: Request) -> Ready:
 @router.get("/v1/models", responses=_ERRORS)
 async def models(request: Request) -> Models:
     runtime = started_runtime(request)
-    return Models(models=[model_view(runtime, model) for model in runtime.models.values()])
+    return Models(
+        models=[model_view(runtime, model) for model in runtime.models.values()],
+        pipelines=[pipeline_view(runtime, pipeline) for pipeline in runtime.models.pipelines.values()],
+    )
 
 
 @router.get("/v1/lanes", responses=_ERRORS)

@@ -7,8 +7,9 @@ from pydantic import BaseModel, Field
 
 from engines.core.plan import TensorSpec
 from engines.tasks.task import own_output_specs
+from service.api.crop_outputs import image_outputs
 from service.api.kserve_tensors import DATATYPES
-from service.models.registry import ServedModel
+from service.models.served import Served
 
 _TRITONS_CPP_CLIENT = "libcurl-agent/"
 _ULTRALYTICS_TASKS = ("detect", "segment", "pose", "classify")
@@ -32,17 +33,19 @@ class TritonConfig(BaseModel):
     parameters: dict[str, dict[str, str]] = Field(description="`metadata` is for Ultralytics' client.")
 
 
-def described_tensors(model: ServedModel) -> tuple[Sequence[TensorSpec], Sequence[TensorSpec]]:
+def described_tensors(model: Served) -> tuple[Sequence[TensorSpec], Sequence[TensorSpec]]:
     """The inputs and outputs that its KServe metadata lists."""
     if model.task.describes_image_input:
-        return [TensorSpec(name="image", shape=(1,), dtype="object")], model.task.output_specs(model.plan)
+        return [TensorSpec(name="image", shape=(1,), dtype="object")], image_outputs(model)
     return model.plan.model_inputs, own_output_specs(model.plan)
 
 
-def triton_config(model: ServedModel, user_agent: str) -> TritonConfig:
+def triton_config(model: Served, user_agent: str) -> TritonConfig:
     """Ultralytics can send only the model's own tensor, and perf_analyzer takes only what the metadata also lists."""
     plan = model.plan
     inputs, outputs = described_tensors(model)
+    if model.crops:  # a pipeline takes only images
+        return TritonConfig(name=model.name, input=_tensors(inputs), output=_tensors(outputs), parameters={})
     if not user_agent.startswith(_TRITONS_CPP_CLIENT):
         inputs, outputs = plan.model_inputs, own_output_specs(plan)
     metadata = {"metadata": {"string_value": _metadata(model)}} if plan.task in _ULTRALYTICS_TASKS else {}
@@ -56,7 +59,7 @@ def _tensors(specs: Sequence[TensorSpec]) -> list[TritonTensor]:
     ]
 
 
-def _metadata(model: ServedModel) -> str:
+def _metadata(model: Served) -> str:
     """Some clients pass this to eval, and its texts again. So it is made of parsed values, never of the file's text."""
     plan = model.plan
     assert plan.image is not None

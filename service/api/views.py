@@ -5,40 +5,20 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, Field
 
-from engines.core.plan import Precision, Preprocess, TaskName
+from engines.core.plan import Precision
 from service.admission.interface import LaneQueueState, MixState, Policy, ReplicaState, SlowdownSource, Snapshot
+from service.api.model_views import model_view as model_view
 from service.lanes.lane import LaneState
 from service.models.origin import Origin
+from service.models.placement import Placement
 from service.models.profiles import PeakSource, ProfileState
-from service.models.registry import ServedModel
+from service.models.served import Served
 from service.runtime.counts import RequestCounts
 from service.runtime.records import Outcome
 from service.runtime.runtime import Runtime
 from service.telemetry.board import Board
 from service.telemetry.hardware import describe_hardware
 from service.telemetry.heat import Heat
-
-
-class ModelView(BaseModel):
-    name: str
-    task: TaskName
-    devices: list[str] = Field(examples=[["dla:0", "dla:1"]])
-    precisions: dict[str, Precision] = Field(description="By device.")
-    ready: bool
-    deadline_ms: float
-    priority: int
-    input_size: tuple[int, int] | None = Field(description="Height and width that images are fitted to.")
-    labels: list[str]
-    sha256: str | None = Field(description="Of the model's file.")
-    preprocess: Preprocess | None = Field(description="How an image becomes its input, in the configuration's keys.")
-    reading: list[str] = Field(description="How the model is read, and on what evidence.")
-    assumed: list[str] = Field(description="What the file does not tell.")
-    question: str | None = Field(description="Why it takes no images, and the setting with which it would.")
-    notes: list[str] = Field(description="Why it is not on a device that it asked for.")
-
-
-class Models(BaseModel):
-    models: list[ModelView]
 
 
 class LaneView(BaseModel):
@@ -126,31 +106,10 @@ class Contention(BaseModel):
     bandwidth: Bandwidth
     lanes: list[LaneView]
     replicas: list[ReplicaView]
-    models: list[AdmissionCounts]
+    models: list[AdmissionCounts] = Field(description="And then the pipelines.")
     heat: Heat = Heat()
     origin: Origin | None = Field(None, description="How the server was told its models.")
     reload_error: str | None = Field(None, description="Why the last reload failed, if it did.")
-
-
-def model_view(runtime: Runtime, model: ServedModel) -> ModelView:
-    image = model.plan.image
-    return ModelView(
-        name=model.name,
-        task=model.plan.task,
-        devices=list(model.devices),
-        precisions={str(each.device): each.artifact.plan.precision for each in model.placements},
-        ready=runtime.is_ready(model),
-        deadline_ms=1000 * model.deadline_s,
-        priority=model.config.priority,
-        input_size=(image.height, image.width) if image else None,
-        labels=list(model.labels),
-        sha256=model.placements[0].artifact.sha256,
-        preprocess=image.as_setting() if image else None,
-        reading=list(model.plan.reading),
-        assumed=list(model.plan.assumed),
-        question=model.plan.question,
-        notes=list(model.placements[0].notes),
-    )
 
 
 def lane_views(runtime: Runtime, snapshot: Snapshot) -> list[LaneView]:
@@ -160,6 +119,7 @@ def lane_views(runtime: Runtime, snapshot: Snapshot) -> list[LaneView]:
 def contention_view(runtime: Runtime) -> Contention:
     runtime.ledger.flush()
     snapshot, found = runtime.snapshot(), runtime.costs.found
+    replicas = {(each.name, str(each.device)): each for model in runtime.models.values() for each in model.replicas}
     return Contention(
         policy=snapshot.policy,
         uptime_s=time.monotonic() - runtime.started_at,
@@ -179,8 +139,8 @@ def contention_view(runtime: Runtime) -> Contention:
             budget_gbps=snapshot.budget_gbps,
         ),
         lanes=lane_views(runtime, snapshot),
-        replicas=[_replica_view(runtime.models[each.model], each) for each in snapshot.replicas],
-        models=[_counts(model, runtime.request_counts) for model in runtime.models.values()],
+        replicas=[_replica_view(replicas[each.model, each.device], each) for each in snapshot.replicas],
+        models=[_counts(model, runtime.request_counts) for model in runtime.models.served.values()],
     )
 
 
@@ -193,7 +153,7 @@ def _lane_view(runtime: Runtime, queue: LaneQueueState) -> LaneView:
         stand_in=hardware.stand_in,
         pid=lane.pid,
         state=lane.state,
-        models=[name for name, model in runtime.models.items() if lane.device in model.devices],
+        models=[name for name, model in runtime.models.items() if lane.device in model.lanes],
         restarts=lane.restarts,
         last_error=lane.last_error,
         last_error_at=lane.last_error_at,
@@ -203,11 +163,11 @@ def _lane_view(runtime: Runtime, queue: LaneQueueState) -> LaneView:
     )
 
 
-def _replica_view(model: ServedModel, state: ReplicaState) -> ReplicaView:
+def _replica_view(placement: Placement, state: ReplicaState) -> ReplicaView:
     return ReplicaView(
         model=state.model,
         device=state.device,
-        precision=model.placements[model.devices.index(state.device)].artifact.plan.precision,
+        precision=placement.artifact.plan.precision,
         solo_ms=1000 * state.solo_s,
         correction=state.correction,
         demand_gbps=state.demand_gbps,
@@ -222,12 +182,12 @@ def _mix_view(mix: MixState) -> MixView:
     return MixView(**{**vars(mix), "beside": [f"{replica.model}@{replica.device}" for replica in mix.beside]})
 
 
-def _counts(model: ServedModel, request_counts: RequestCounts) -> AdmissionCounts:
+def _counts(model: Served, request_counts: RequestCounts) -> AdmissionCounts:
     outcomes = request_counts.outcomes[model.name]
     return AdmissionCounts(
         name=model.name,
         deadline_ms=1000 * model.deadline_s,
-        priority=model.config.priority,
+        priority=model.priority,
         offered=outcomes.total(),
         admitted=request_counts.admitted[model.name],
         refusals=dict(request_counts.refusals[model.name]),

@@ -26,18 +26,22 @@ _PATTERNS = (
     "service/lanes/handles.py",
     "service/lanes/idle_threads.py",
     "service/lanes/progress.py",
+    "service/lanes/runs.py",
+    "service/lanes/work_item.py",
     "service/lanes/work_queue.py",
     "service/lanes/worker.py",
     "service/processes/channel.py",
     "service/processes/shared_memory.py",
     "service/runtime/budget.py",
     "service/runtime/counts.py",
+    "service/runtime/crops.py",
     "service/runtime/dispatcher.py",
     "service/runtime/intake.py",
     "service/runtime/ledger.py",
     "service/runtime/outbox.py",
     "service/runtime/records.py",
     "service/runtime/request.py",
+    "service/runtime/stages.py",
 )
 # Read for their types alone: plain data for other packages to copy and pickle, and the users of NumPy.
 _INTERPRETED = {"service.admission.interface", "service.admission.curve", "service.admission.priors"}

@@ -66,6 +66,7 @@ class ModelConfig(Record):
     preprocess: Preprocess | None = None
     reduced_decode: bool = False
     unsupported_on: Annotated[Literal["cpu", "gpu"], AnyCase] = "cpu"
+    max_dla_segments: Annotated[int, Field(ge=1, le=16)] | None = None
     max_batch: Annotated[int, Field(ge=1, le=MOST_BATCH)] | None = None
     deadline_ms: DeadlineMs | None = None
     priority: Priority = 2

@@ -2,14 +2,13 @@
 
 import logging
 import queue
-import statistics
 import threading
 import time
 from collections.abc import Iterable
 
 from engines.core.errors import AbreastError, DeviceFault
 from engines.images.memory import release_freed_memory
-from engines.tasks.warm_up import StageTimes
+from engines.tasks.warm_up import StageTimes, median_times
 from service.lanes.messages import LaneModel, Load, Measure, Measured, NotLoaded, Unload, Unloaded
 from service.lanes.models import LoadedModel, LoadedModels
 from service.lanes.worker import Worker
@@ -43,7 +42,9 @@ class Loader:
                 self._channel.send(Unloaded())
 
     def _measure_all(self) -> Measured:
-        return Measured({key: model.measure() for key, model in self._models.by_key.items()})
+        for model in self._models.by_key.values():
+            model.measure()
+        return Measured({key: model.measure_batches() for key, model in self._models.by_key.items()})
 
     def _load(self, wanted: tuple[LaneModel, ...]) -> Measured | NotLoaded:
         """All of them, or none."""
@@ -51,7 +52,7 @@ class Loader:
         for each in wanted:
             try:
                 model = self._models.load(each, self._worker.between_jobs)
-                times[each.key] = model.times = model.times or self._time(model)
+                times[each.key] = model.times or self._time(model)
             except Exception as error:
                 if isinstance(error, DeviceFault) and each.key in self._models.by_key:
                     raise  # in a run, after which only a new process is safe
@@ -68,11 +69,10 @@ class Loader:
         self._models.on_engines_thread(lambda: model.measure(most_runs=1), self._worker.between_jobs)  # a slow one
         while len(runs) < _MOST_TIMED_RUNS and spent_s < _TIMING_BUDGET_S:
             runs.append(run := self._worker.between_jobs(lambda: model.measure(most_runs=1)))
-            spent_s += (taken_s := run.prepare_s + run.run_s + run.finish_s)
+            spent_s += (taken_s := run.total_s)
             time.sleep(min(taken_s, _TIMING_BUDGET_S) * (1 / _TIMING_SHARE - 1))
-        times = StageTimes(*map(statistics.median, zip(*runs, strict=True)))
-        model.run_s = times.run_s
-        return times
+        model.adopt(median_times(runs))
+        return self._worker.between_jobs(model.measure_batches)
 
     def _unload(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -1,5 +1,6 @@
 """What the front and a lane say to each other. A job's steps go another way: see progress.py."""
 
+import math
 from typing import NamedTuple
 
 from engines.core.devices import Device
@@ -11,6 +12,8 @@ from service.lanes.handles import Handle
 from service.processes.channel import send_compactly
 
 HEARTBEAT_S = 0.25
+
+Answer = Result | bytes  # the latter `as_json`
 
 
 # To the lane.
@@ -48,6 +51,14 @@ class Unload(NamedTuple):
     keys: tuple[str, ...]
 
 
+class SegmentRoute(NamedTuple):
+    """How a job is joined to those of the segments before and after it."""
+
+    resumes: int = 0  # the job of this lane whose slot it takes over; a payload is then what a GPU segment gave
+    hands_over: Handle = ()  # where it writes the tensors that another lane reads next
+    is_part: bool = False  # its model is another's GPU segment, and hands over its results
+
+
 class SubmitJob(NamedTuple):
     id: int
     model: str
@@ -57,6 +68,8 @@ class SubmitJob(NamedTuple):
     deadline: float  # not started after this, by `time.monotonic`
     as_json: bool = False
     is_permitted: bool = False  # the lane may grant it by itself
+    due: float = math.inf  # when it should leave the device, which a batch must not keep it from
+    route: SegmentRoute | None = None  # for a model of several segments
 
 
 class Grant(NamedTuple):
@@ -68,6 +81,8 @@ class Revoke(NamedTuple):
 
 
 class Drop(NamedTuple):
+    """Also frees the slot that a job keeps for its model's next segment."""
+
     id: int
 
 
@@ -106,7 +121,7 @@ class Starved(NamedTuple):
 
 class Done(NamedTuple):
     id: int
-    result: Result | bytes  # the latter `as_json`
+    result: Answer | list[Answer] | None  # a list for crops; None where another segment follows
     prepare_s: float
     finish_s: float
 

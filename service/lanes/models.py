@@ -1,13 +1,14 @@
 """The models of one lane, loaded and warm."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from engines.builds.batch_times import time_batches
 from engines.builds.loading import open_engine
 from engines.builds.pruning import holding
 from engines.core.engine import Engine, Slot
@@ -37,11 +38,20 @@ class LoadedModel:
     run_s: float = 0.0  # as last measured, then a quick one among the latest runs
     times: StageTimes | None = None  # as last measured
     last_finish: tuple[Options | None, float] = (None, 0.0)  # the latest job's options, and its CPU time
+    max_batch: int = 1
+    place_of: Callable[[Slot], int] = id  # among the engine's slots
+    last_segment: int = 0  # that a device runs
+    # A run's time over `run_s`, which is of one input and the first segment.
+    _by_inputs: dict[int, float] = field(default_factory=dict)
+    _by_segment: dict[int, float] = field(default_factory=dict)
     _runs_s: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_RUNS))
 
-    def note_run(self, run_s: float) -> None:
+    def expected_s(self, slots: Sequence[Slot]) -> float:
+        return self.run_s * self._weight(slots)
+
+    def note_run(self, run_s: float, slots: Sequence[Slot]) -> None:
         """The lower quartile, since a stall of the lane makes one run look long and the one behind it short."""
-        self._runs_s.append(run_s)
+        self._runs_s.append(run_s / self._weight(slots))
         if len(self._runs_s) == _REMEMBERED_RUNS:
             self.run_s = sorted(self._runs_s)[_REMEMBERED_RUNS // 4]
 
@@ -53,8 +63,28 @@ class LoadedModel:
     def measure(self, most_runs: int = _MOST_TIMED_RUNS) -> StageTimes:
         """Medians over a few runs of a sample. Call it only while no job holds a slot."""
         times = time_stages(self.processor, self.engine, sample_payload(self.plan), most_runs, _TIMING_BUDGET_S)
+        return self.adopt(times)
+
+    def measure_batches(self) -> StageTimes:
+        """Adds them to its `times`. Call it only while no job holds a slot."""
+        assert self.times is not None
+        return self.adopt(self.times._replace(batch_s=time_batches(self.engine)))
+
+    def adopt(self, times: StageTimes) -> StageTimes:
         self.times, self.run_s = times, times.run_s
+        self._by_inputs = {count: each / times.batch_s[0] for count, each in enumerate(times.batch_s, 1)}
+        later = [index for index, each in enumerate(self.plan.segments) if index and each.device == "dla"]
+        self._by_segment = {index: run_s / times.run_s for index, (_, run_s) in zip(later, times.later, strict=True)}
         return times
+
+    def _weight(self, slots: Sequence[Slot]) -> float:
+        if self.last_segment:
+            return self._by_segment.get(slots[0].segment, 1.0)
+        return self._by_inputs.get(len(slots), len(slots))
+
+
+def _on_devices(plan: Plan) -> list[int]:
+    return [index for index, segment in enumerate(plan.segments) if segment.device != "cpu"]
 
 
 class OnDeviceThread(Protocol):
@@ -92,6 +122,8 @@ class LoadedModels:
         if twin is None:
             engine = self.on_engines_thread(lambda: self._open(artifact), on_device_thread)
             model = LoadedModel(artifact.plan, processor, engine, list(engine.slots), order.labels)
+            model.place_of = {slot: place for place, slot in enumerate(engine.slots)}.__getitem__
+            model.max_batch, model.last_segment = engine.max_batch, max(_on_devices(artifact.plan), default=0)
         else:
             model = replace(self.by_key[twin.key], processor=processor, labels=order.labels)
         self.by_key[order.key], self._orders[order.key] = model, order
@@ -117,12 +149,14 @@ class LoadedModels:
 
     def _open(self, artifact: Artifact) -> Engine:
         spec = self._spec
+        between_segments = 2 * max(0, len(_on_devices(artifact.plan)) - 1)
+        on_the_host = max(_SPARE_SLOTS, spec.prepare_workers // 2) + between_segments
         with ExitStack() as closing:
             closing.enter_context(holding(artifact.folder))
             engine = open_engine(
                 artifact,
                 spec.device,
-                slots=max(_SPARE_SLOTS, spec.prepare_workers // 2) + (1 if spec.device.kind == "cpu" else 2),
+                slots=on_the_host + (1 if spec.device.kind == "cpu" else 2),
                 timeout_s=max(_DRIVER_TIMEOUT_S, spec.device_timeout_s or 0),
                 cpu_threads=spec.cpu_threads,
             )

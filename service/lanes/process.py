@@ -10,6 +10,7 @@ from typing import NoReturn
 from engines.core.errors import AbreastError, DeviceFault
 from engines.images.memory import keep_large_buffers
 from service.common.logs import configure_logging
+from service.lanes.handles import SharedPayloads
 from service.lanes.loader import Loader
 from service.lanes.messages import LaneReady, LaneSpec
 from service.lanes.models import LoadedModels
@@ -17,7 +18,6 @@ from service.lanes.progress import ProgressWriter
 from service.lanes.watchdog import Watchdog, fail
 from service.lanes.worker import Worker
 from service.processes.channel import Channel
-from service.processes.shared_reader import SharedReader
 
 log = logging.getLogger("abreast")
 
@@ -33,7 +33,7 @@ def main(channel: Channel) -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     threading.excepthook = lambda crash: _die(channel, crash.exc_value)
     try:
-        memory, progress = SharedReader(spec.shared_memory_fd), ProgressWriter(spec.progress_fd)
+        memory, progress = SharedPayloads(spec.shared_memory_fd), ProgressWriter(spec.progress_fd)
         models = LoadedModels(spec)
         models.load_and_warm()
         gc.freeze()

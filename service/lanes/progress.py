@@ -7,7 +7,6 @@ import ctypes
 import os
 import struct
 from collections.abc import Iterable
-from itertools import starmap
 from typing import Final
 
 # At a time of `time.monotonic`, which all processes share. PREPARED and FINISHED also say how long the step took.
@@ -15,11 +14,13 @@ PREPARED: Final = 0
 QUEUED: Final = 1  # about to be handed to the driver, behind the job that runs
 STARTED: Final = 2
 FINISHED: Final = 3
+JOINED: Final = 4  # in place of STARTED, for a job in the batch of the one that has just started
 
 Step = tuple[float, int, int, float]  # when, the kind, the job, and the seconds taken
 
 _STEP: Final = struct.Struct("<dqqd")
 _PIPE_BYTES: Final = 64 << 10
+_MOST_AT_ONCE: Final = 4096 // _STEP.size  # PIPE_BUF: a longer write could mix with another lane's
 
 
 class ProgressWriter:
@@ -36,7 +37,9 @@ class ProgressWriter:
         self._write(self._fd, _STEP.pack(at, kind, job, seconds), _STEP.size)
 
     def report_together(self, steps: list[Step]) -> None:
-        self._write(self._fd, b"".join(starmap(_STEP.pack, steps)), _STEP.size * len(steps))
+        for first in range(0, len(steps), _MOST_AT_ONCE):
+            data = b"".join([_STEP.pack(*step) for step in steps[first : first + _MOST_AT_ONCE]])
+            self._write(self._fd, data, len(data))
 
 
 class ProgressReader:

@@ -6,42 +6,28 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, Final
+from typing import Final
 
-from engines.core.engine import Slot
-from engines.core.payloads import Options
-from service.lanes.handles import unpack_options
-from service.lanes.messages import SubmitJob
 from service.lanes.models import LoadedModel
+from service.lanes.work_item import WorkItem
 
-# Jobs of a model that are decoded before their grant, beyond one for each decoder. The rest of a deep queue stays
-# encoded, and so stays small.
-_DECODE_AHEAD: Final = 4
-
-
-class WorkItem:
-    granted: bool = False
-    in_hand: bool = False  # a host thread is preparing or loading it
-    dropped: bool = False
-    prepared: Any = None
-    slot: Slot | None = None
-    prepare_s: float = 0.0
-    started: float = 0.0
-
-    def __init__(self, job: SubmitJob, model: LoadedModel) -> None:
-        self.job, self.model = job, model
-        self.options: Options = unpack_options(job.options)
-        self.permitted: bool = job.is_permitted
-        self.urgency: tuple[float, ...] = job.priority, job.deadline, job.id
-        self.rank: tuple[float, ...] = self.urgency  # granted jobs first, in the order of their grants
+# Jobs of a model that are decoded before their grant, beyond one for each decoder and a batch. The rest of a deep queue
+# stays encoded, and so stays small.
+_DECODE_AHEAD: Final = 3
 
 
 _by_urgency, _by_rank = attrgetter("urgency"), attrgetter("rank")
 
 
-def _has_slot_for(item: WorkItem) -> bool:
-    """The last slot is kept for a granted job, which would otherwise wait behind held ones for ever."""
-    return len(item.model.free_slots) > (not item.granted)
+def _has_slots_for(item: WorkItem) -> bool:
+    """The last run's slots are kept for a granted job, which would otherwise wait behind held ones for ever."""
+    return len(item.model.free_slots) >= item.inputs + (0 if item.granted else item.model.max_batch)
+
+
+def _take_slots(item: WorkItem) -> None:
+    free = item.model.free_slots
+    item.slots = free[-item.inputs :]
+    del free[-item.inputs :]
 
 
 @dataclass(slots=True)
@@ -52,9 +38,9 @@ class _ModelQueue:
     to_load: list[WorkItem] = field(default_factory=list)
 
     def list_of(self, item: WorkItem) -> list[WorkItem] | None:
-        if item.in_hand or item.slot is not None:
+        if item.in_hand or item.is_loaded:
             return None
-        return self.to_prepare if item.prepared is None else self.to_load
+        return self.to_load if item.is_prepared else self.to_prepare
 
 
 class WorkQueue:
@@ -62,19 +48,40 @@ class WorkQueue:
 
     def __init__(self, decoders: int) -> None:
         self.waiting: dict[int, WorkItem] = {}  # not yet on the device
-        self.ran: deque[WorkItem] = deque()  # off the device, with outputs to read
+        self.ran: deque[list[WorkItem]] = deque()  # off the device, with outputs to read; those of a run together
         self.decoding: list[int] = []  # the priorities of the jobs in the decoders, ascending
         self._queues: dict[LoadedModel, _ModelQueue] = {}
         self._granted: list[WorkItem] = []
         self._unasked: list[WorkItem] = []  # prepared and without a grant, for which the front has not been asked
+        self._resumable: dict[int, WorkItem] = {}  # of models with segments, until they are resumed or dropped
         self._grant_numbers = itertools.count()
         self._decoders = decoders
 
-    def add(self, job: SubmitJob, model: LoadedModel) -> None:
-        item = self.waiting[job.id] = WorkItem(job, model)
+    def add(self, item: WorkItem) -> bool:
+        """False if the job that it resumes is not here."""
+        job, model = item.job, item.model
+        if model.last_segment:
+            if job.route is not None and job.route.resumes:
+                if (parked := self._resumable.pop(job.route.resumes, None)) is None:
+                    return False
+                item.resume(parked)
+            self._resumable[job.id] = item
+        self.waiting[job.id] = item
         queue = self._queues.get(model) or self._queues.setdefault(model, _ModelQueue())
         bisect.insort(queue.waiting, item, key=_by_urgency)
         bisect.insort(queue.to_prepare, item, key=_by_rank)
+        return True
+
+    def park(self, item: WorkItem) -> None:
+        """It keeps its slot for the next segment's job, unless it has been dropped meanwhile."""
+        item.is_parked = item.job.id in self._resumable
+        if not item.is_parked:
+            self.release_slots(item)
+
+    def give_up(self, job: int) -> None:
+        """No job will resume it."""
+        if (item := self._resumable.pop(job, None)) is not None and item.is_parked:
+            self.release_slots(item)
 
     def grant(self, item: WorkItem) -> None:
         if item.granted:  # by the lane itself
@@ -107,7 +114,10 @@ class WorkQueue:
 
         The most urgent of those that are permitted gets its grant here.
         """
-        if not self._unasked or any(item.prepared is not None for item in self._granted):
+        if not self._unasked:
+            return []
+        if any(item.is_prepared for item in self._granted):
+            self._grant_for_slotless()
             return []
         items = [item for item in self._unasked if not item.permitted]
         self._unasked = [item for item in self._unasked if item.permitted]
@@ -115,15 +125,27 @@ class WorkQueue:
             self.grant(min(self._unasked, key=_by_urgency))
         return items
 
+    def _grant_for_slotless(self) -> None:
+        """A granted job may be waiting for the slots of later segments, which must then run first, in its place."""
+        if self._resumable and self.next_for_device() is None:
+            stuck = [item.model.engine for item in self._granted if item.is_prepared and not item.model.free_slots]
+            if resumed := [item for item in self._unasked if item.is_resumed and item.model.engine in stuck]:
+                self.grant(min(resumed, key=_by_urgency))
+
     def revoke(self) -> None:
         for item in self.waiting.values():
             item.permitted = False
 
     def next_for_device(self) -> WorkItem | None:
         for item in self._granted:
-            if item.slot is not None and not item.in_hand:
+            if item.is_loaded:
                 return item
         return None
+
+    def batch_candidates(self) -> list[WorkItem]:
+        """The loaded jobs that may run, in their order."""
+        permitted = sorted([item for item in self._unasked if item.permitted], key=_by_urgency)
+        return [item for item in self._granted + permitted if item.is_loaded]
 
     def next_for_host(self) -> WorkItem | None:
         """The job to prepare or, where it is prepared, to load."""
@@ -131,7 +153,7 @@ class WorkQueue:
         for queue in self._queues.values():
             if queue.to_load:
                 item = queue.to_load[0]
-                if _has_slot_for(item) and (best is None or item.rank < best.rank):
+                if _has_slots_for(item) and (best is None or item.rank < best.rank):
                     best = item
             if queue.to_prepare and (first := self._next_to_prepare(queue)):
                 best = first if best is None or first.rank < best.rank else best
@@ -139,19 +161,19 @@ class WorkQueue:
 
     def take(self, item: WorkItem) -> None:
         item.in_hand = True
-        if item.prepared is None:
+        if not item.is_prepared:
             self._queues[item.model].to_prepare.remove(item)
             bisect.insort(self.decoding, item.job.priority)
         else:
             self._queues[item.model].to_load.remove(item)
-            item.slot = item.model.free_slots.pop()
+            _take_slots(item)
 
-    def offer_slot(self, item: WorkItem) -> None:
+    def offer_slots(self, item: WorkItem) -> None:
         """To a job that has just been prepared, so that its thread loads the pixels while they are in its cache."""
-        if not item.dropped and _has_slot_for(item):
+        if not item.dropped and not item.slots and _has_slots_for(item):
             to_load = self._queues[item.model].to_load
             if not to_load or item.rank < to_load[0].rank:
-                item.slot = item.model.free_slots.pop()
+                _take_slots(item)
 
     def put_back(self, item: WorkItem, *, from_decoder: bool) -> None:
         item.in_hand = False
@@ -159,15 +181,19 @@ class WorkQueue:
             self.decoding.remove(item.job.priority)
             if item.dropped:
                 return
-            if item.slot is None:
+            item.is_prepared = True
+            if not item.slots:
                 bisect.insort(self._queues[item.model].to_load, item, key=_by_rank)
             if not item.granted:
                 self._unasked.append(item)
 
-    def release_slot(self, item: WorkItem) -> None:
-        if item.slot is not None:
-            item.model.free_slots.append(item.slot)
-            item.slot = None
+    def release_slots(self, item: WorkItem) -> None:
+        item.model.free_slots.extend(item.slots)
+        if item.model.max_batch > 1:  # neighbours in a batch share one copy to the GPU
+            item.model.free_slots.sort(key=item.model.place_of)
+        item.slots = []
+        if self._resumable:
+            self._resumable.pop(item.job.id, None)
 
     def _next_to_prepare(self, queue: _ModelQueue) -> WorkItem | None:
         item: WorkItem | None = queue.to_prepare[0]
@@ -176,7 +202,7 @@ class WorkQueue:
             if queue.waiting[0].job.priority >= busy_with:
                 return None
             item = next((each for each in queue.to_prepare if each.job.priority < busy_with), None)
-        ahead = self._decoders + _DECODE_AHEAD
-        if item is None or item.granted or len(queue.waiting) <= ahead or item.urgency < queue.waiting[ahead].urgency:
+        if item is None or item.granted or item.is_resumed:
             return item
-        return None
+        ahead = self._decoders + item.model.max_batch + _DECODE_AHEAD
+        return item if len(queue.waiting) <= ahead or item.urgency < queue.waiting[ahead].urgency else None

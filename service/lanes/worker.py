@@ -15,7 +15,7 @@ from typing import Final, TypeVar
 
 from engines.core.errors import DeviceFault, InputError, ModelError
 from engines.images.decoding import is_out_of_memory
-from service.lanes.handles import payload_of
+from service.lanes.handles import SharedPayloads
 from service.lanes.idle_threads import IdleThreads
 from service.lanes.messages import (
     Done,
@@ -30,11 +30,12 @@ from service.lanes.messages import (
     SubmitJob,
 )
 from service.lanes.models import LoadedModel
-from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressWriter
+from service.lanes.progress import FINISHED, JOINED, PREPARED, QUEUED, STARTED, ProgressWriter, Step
+from service.lanes.runs import DeviceRun
 from service.lanes.watchdog import Watchdog
-from service.lanes.work_queue import WorkItem, WorkQueue
+from service.lanes.work_item import WorkItem
+from service.lanes.work_queue import WorkQueue
 from service.processes.channel import Channel
-from service.processes.shared_reader import SharedReader
 
 log = logging.getLogger("abreast")
 
@@ -51,7 +52,7 @@ class Worker:
         models: dict[str, LoadedModel],
         channel: Channel,
         progress: ProgressWriter,
-        memory: SharedReader,
+        memory: SharedPayloads,
         watchdog: Watchdog,
         decoders: int,
         clock: Callable[[], float] = time.monotonic,
@@ -66,8 +67,8 @@ class Worker:
         self._idle_hosts = IdleThreads(self._lock)
         self._idle_device = IdleThreads(self._lock)
         self._work = WorkQueue(decoders)
-        self._running: deque[WorkItem] = deque()
-        self._own_to_finish: WorkItem | None = None  # the device's thread's
+        self._running: deque[DeviceRun] = deque()
+        self._own_to_finish: list[WorkItem] | None = None  # the device's thread's
         self._errands: deque[Callable[[], None]] = deque()  # for the device's thread, once the device is empty
         self._pass_on: Callable[[object], None] = lambda message: None
         self._stopping = False
@@ -122,11 +123,16 @@ class Worker:
         with self._lock:
             for message in messages:
                 if isinstance(message, SubmitJob):
-                    self._work.add(message, self._models[message.model])
+                    if not self._work.add(WorkItem(message, self._models[message.model])):
+                        self._channel.send(Skipped(message.id))
                 elif isinstance(message, Grant) and (item := self._work.waiting.get(message.id)):
                     self._work.grant(item)
+                    if item.model.last_segment:
+                        self._ask_if_starved()
                 elif isinstance(message, Drop) and (item := self._work.waiting.get(message.id)):
                     self._end_unrun(item, Skipped(message.id, still_read=item.in_hand))
+                elif isinstance(message, Drop):
+                    self._work.give_up(message.id)
                 elif isinstance(message, Revoke):
                     self._work.revoke()
                     self._ask_if_starved()
@@ -134,7 +140,7 @@ class Worker:
                     self._stopping = True
                     self._idle_device.wake()
                     self._idle_hosts.wake_all()
-                elif not isinstance(message, Grant | Drop):
+                elif not isinstance(message, Grant):
                     self._pass_on(message)
             self._wake_the_device()
             self._wake_a_host()
@@ -151,7 +157,7 @@ class Worker:
         item.dropped = True
         self._work.remove(item)
         if not item.in_hand:
-            self._work.release_slot(item)
+            self._work.release_slots(item)
         self._channel.send(ending)
         self._ask_if_starved()
 
@@ -160,40 +166,42 @@ class Worker:
             self._channel.send(*(Starved(item.job.id) for item in items))
 
     def _serve_host(self) -> None:
-        while step := self._await_host_work():
-            action, item = step
+        while (work := self._await_host_work()) is not None:
             self._watchdog.host_step_started()
-            action(item)
+            if isinstance(work, WorkItem):
+                self._advance(work)
+            else:
+                self._finish(work)
             self._watchdog.host_step_finished()
-            del step, item  # an idle thread must not keep a frame alive
+            del work  # an idle thread must not keep a frame alive
 
-    def _await_host_work(self) -> tuple[Callable[[WorkItem], None], WorkItem] | None:
+    def _await_host_work(self) -> WorkItem | list[WorkItem] | None:
+        """A job to advance, or those of a run to finish."""
         with self._lock:
             while not self._stopping:
                 if self._work.ran:
-                    step = self._finish, self._work.ran.popleft()
+                    work: WorkItem | list[WorkItem] = self._work.ran.popleft()
                 elif item := self._work.next_for_host():
                     self._work.take(item)
                     if len(self._host_threads) < len(self._work.decoding) + self._spare_host_threads:
                         self._add_host_threads()
-                    step = self._advance, item
+                    work = item
                 else:
                     self._idle_hosts.wait()
                     continue
                 self._wake_a_host()
-                return step
+                return work
         return None
 
     def _advance(self, item: WorkItem) -> None:
-        """Prepares the job unless it is prepared, and loads it if there is a slot for it."""
-        began, ending, processor, decodes = self._clock(), None, item.model.processor, item.slot is None
+        """Prepares the job unless it is prepared, and loads it if there are slots for it."""
+        began, ending, decodes, needs_device = self._clock(), None, not item.is_prepared, True
         try:
             if decodes:
-                item.prepared = processor.prepare(payload_of(item.job.payload, self._memory))
+                needs_device = item.prepare(self._memory)
                 with self._lock:
-                    self._work.offer_slot(item)
-            if item.slot is not None:
-                processor.load(item.prepared, item.slot, item.options)
+                    self._work.offer_slots(item)
+            item.load()
         except Exception as error:
             ending = _rejection(item, error)
         now = self._clock()
@@ -206,27 +214,36 @@ class Worker:
                 self._end_unrun(item, ending)
             self._work.put_back(item, from_decoder=decodes)
             if item.dropped:
-                self._work.release_slot(item)
+                self._work.release_slots(item)
                 if was_dropped:
                     self._channel.send(Released(item.job.id))
-            elif not item.granted:
+            elif not needs_device:
+                self._work.remove(item)
+                self._work.ran.append([item])
+            elif not item.granted or not item.slots:
                 self._ask_if_starved()
             self._wake_the_device()
 
-    def _finish(self, item: WorkItem) -> None:
-        assert item.slot is not None
-        model, began, cpu_began = item.model, self._clock(), time.thread_time()
-        try:
-            answer = (model.reply if item.job.as_json else model.processor.finish)(
-                item.prepared, item.slot, item.options
-            )
-        except Exception as error:
-            self._channel.send(_rejection(item, error))
-        else:
-            model.last_finish = item.options, time.thread_time() - cpu_began
-            self._channel.send(Done(item.job.id, answer, item.prepare_s, self._clock() - began))
+    def _finish(self, items: list[WorkItem]) -> None:
+        endings: list[Done | Rejected] = []
+        for item in items:
+            began, cpu_began = self._clock(), time.thread_time()
+            try:
+                answer = item.finish(self._memory)
+            except Exception as error:
+                endings.append(_rejection(item, error))
+                continue
+            if answer is not None:
+                item.model.last_finish = item.options, (time.thread_time() - cpu_began) / item.inputs
+            if item.has_later_segment:
+                with self._lock:  # before the front hears of it, and sends the job that resumes it
+                    self._work.park(item)
+            endings.append(Done(item.job.id, answer, item.prepare_s, self._clock() - began))
+        self._channel.send(*endings)
         with self._lock:
-            self._work.release_slot(item)
+            for item in items:
+                if not item.is_parked:
+                    self._work.release_slots(item)
 
     def _await_device_work(self) -> Callable[[], None] | None:
         with self._lock:
@@ -243,8 +260,7 @@ class Worker:
                     and (item is None or item.model.engine is current.model.engine)
                 )
                 if item is not None and has_room and not self._errands:
-                    self._work.remove(item)
-                    self._running.append(item)
+                    self._running.append(self._form_run(item, current))
                     self._ask_if_starved()
                     if self._own_to_finish is None:
                         self._wake_a_host()
@@ -252,7 +268,7 @@ class Worker:
                 if self._own_to_finish is not None:
                     return self._finish_own
                 if current is not None:
-                    patience = current.started + _FREE_SHARE * current.model.run_s - self._clock()
+                    patience = current.started + _FREE_SHARE * current.expected_s - self._clock()
                     if self._errands or not (
                         has_room and patience > 0 and self._work.waiting and self._idle_device.wait(patience)
                     ):
@@ -264,68 +280,86 @@ class Worker:
                 else:
                     self._idle_device.wait()
 
+    def _form_run(self, first: WorkItem, current: DeviceRun | None) -> DeviceRun:
+        run = DeviceRun(first)
+        self._work.remove(first)
+        if first.inputs < first.model.max_batch and self._work.waiting:
+            free_at = current.started + current.expected_s if current is not None else 0.0
+            run.fill(self._work.batch_candidates(), max(self._clock(), free_at))
+            for item in run.items[1:]:
+                self._work.remove(item)
+        return run
+
     def _submit(self) -> None:
-        item = self._running[-1]
-        assert item.slot is not None
-        # Said first: should the job crash the process, the front must know not to try it elsewhere.
+        run, now = self._running[-1], self._clock()
+        # Said first: should a job crash the process, the front must know not to try it elsewhere.
         if len(self._running) == 1:
-            self._start(item, self._clock())
-            self._progress.report(item.started, STARTED, item.job.id)
+            self._progress.report_together(self._start(run, now))
         else:
-            self._progress.report(self._clock(), QUEUED, item.job.id)
+            self._progress.report_together([(now, QUEUED, item.job.id, 0.0) for item in run.items])
         try:
-            item.model.engine.submit(item.slot)
+            if len(run.slots) == 1:
+                run.model.engine.submit(run.slots[0])
+            else:
+                run.model.engine.submit_batch(run.slots)
         except DeviceFault:
-            self._progress.report(self._clock(), STARTED, item.job.id)  # the fault may be this job's
+            self._progress.report_together(self._start(run, self._clock()))  # the fault may be this run's
             raise
 
-    def _start(self, item: WorkItem, now: float) -> None:
-        item.started = now
-        self._watchdog.device_started(item.model.run_s)
+    def _start(self, run: DeviceRun, now: float) -> list[Step]:
+        run.started = now
+        self._watchdog.device_started(run.expected_s)
+        return [(now, JOINED if index else STARTED, item.job.id, 0.0) for index, item in enumerate(run.items)]
 
     def _collect(self) -> None:
-        item, ending = self._running[0], None
-        assert item.slot is not None
+        run, failure = self._running[0], None
         try:
-            item.model.engine.wait(item.slot)
+            run.model.engine.wait(run.slots[0])
         except (InputError, ModelError, MemoryError) as error:  # these leave the device fit for the next job
-            ending = _rejection(item, error)
+            failure = error
         now = self._clock()
         self._watchdog.device_finished()
-        item.model.note_run(now - item.started)
+        run.model.note_run(now - run.started, run.slots)
         self._running.popleft()
-        steps = [(now, FINISHED, item.job.id, now - item.started)] if ending is None else []
-        if ending is not None:
-            self._channel.send(ending)
+        steps: list[Step] = []
+        if failure is None:
+            steps = [(now, FINISHED, item.job.id, now - run.started) for item in run.items]
+        else:
+            self._channel.send(*[_rejection(item, failure) for item in run.items])
         if self._running:
-            self._start(self._running[0], now)
-            steps.append((now, STARTED, self._running[0].job.id, 0.0))
+            steps += self._start(self._running[0], now)
         self._progress.report_together(steps)
-        if ending is None and self._can_finish_here(item):
-            self._own_to_finish = item
+        if failure is None and self._can_finish_here(run):
+            self._own_to_finish = run.items
             return
         with self._lock:
-            if ending is None:
-                self._work.ran.append(item)
+            if failure is None:
+                self._work.ran.append(run.items)
             else:
-                self._work.release_slot(item)
+                for item in run.items:
+                    self._work.release_slots(item)
             self._wake_a_host()
 
-    def _can_finish_here(self, item: WorkItem) -> bool:
+    def _can_finish_here(self, run: DeviceRun) -> bool:
         """Whether, to judge by the last job like it, that is over before the device needs its thread again."""
-        options, finish_s = item.model.last_finish
-        if options is not item.options:
-            return False
+        first = run.items[0]
+        if first.has_later_segment:
+            return first.job.route is None or not first.job.route.hands_over  # there is nothing to do
+        options, each_s = run.model.last_finish
+        for item in run.items:
+            if options is not item.options:
+                return False
+        finish_s = each_s * len(run.slots)
         if not self._running and not self._work.waiting:
-            return finish_s < item.prepare_s  # a newcomer is not ready sooner
-        model = (self._running[0] if self._running else item).model
-        return model.engine.queue_depth > 1 and finish_s < _FREE_SHARE * model.run_s
+            return finish_s < first.prepare_s  # a newcomer is not ready sooner
+        following = self._running[0] if self._running else run
+        return following.model.engine.queue_depth > 1 and finish_s < _FREE_SHARE * following.expected_s
 
     def _finish_own(self) -> None:
-        item, self._own_to_finish = self._own_to_finish, None
-        assert item is not None
+        items, self._own_to_finish = self._own_to_finish, None
+        assert items is not None
         self._watchdog.host_step_started()
-        self._finish(item)
+        self._finish(items)
         self._watchdog.host_step_finished()
         with self._lock:
             self._wake_a_host()

@@ -62,7 +62,15 @@ class CostSources:
         by_name = estimates_from_profile(profile, [replace(each, reload=0) for each in profiled], board)
         measured = _by_key(by_name, profiled)
         timed = estimates_from_warm_up(placements, self.warm_up, measured.peak_gbps)
-        return replace(measured, solo={**timed.solo, **measured.solo})
+        solo = {replica: _with_batches(measured.solo.get(replica, cost), cost) for replica, cost in timed.solo.items()}
+        return replace(measured, solo=solo)
+
+
+def _with_batches(cost: SoloCost, timed: SoloCost) -> SoloCost:
+    """The scheduler must know just the sizes that the engine takes, which a profile may not have measured."""
+    if len(cost.batch_s) == len(timed.batch_s):
+        return cost
+    return replace(cost, batch_s=tuple(each * cost.run_s / timed.run_s for each in timed.batch_s), batch_gbps=())
 
 
 def _by_key(estimates: CostEstimates, placements: Sequence[Placement]) -> CostEstimates:
@@ -93,15 +101,15 @@ def estimates_from_warm_up(
 ) -> CostEstimates:
     solo = {}
     for placement in placements:
-        replica, plan = placement.replica, placement.artifact.plan
-        measured = times[replica]
-        solo[replica] = SoloCost(
+        measured = times[placement.replica]
+        solo[placement.replica] = SoloCost(
             run_s=measured.run_s,
-            demand_gbps=_estimated_demand_gbps(plan, measured.run_s, peak_gbps),
+            demand_gbps=_estimated_demand_gbps(placement, measured.run_s, peak_gbps),
             prepare_s=measured.prepare_s,
             megapixels=measured.megapixels or SoloCost.megapixels,
             finish_s=measured.finish_s,
-            host_bytes=host_bytes(plan, measured.megapixels),
+            host_bytes=0.0 if placement.segment else host_bytes(placement.artifact.plan, measured.megapixels),
+            batch_s=measured.batch_s,
         )
     return CostEstimates(solo, peak_gbps)
 
@@ -115,11 +123,11 @@ def estimates_from_profile(profile: Profile, placements: Sequence[Placement], bo
     estimated = {entry.replica for entry in profile.replicas if entry.demand_source == "estimate"}
     for placement in placements:
         if (replica := placement.replica) in estimated:
-            demand_gbps = _estimated_demand_gbps(placement.artifact.plan, solo[replica].run_s, peak_gbps)
+            demand_gbps = _estimated_demand_gbps(placement, solo[replica].run_s, peak_gbps)
             solo[replica] = replace(solo[replica], demand_gbps=demand_gbps)
     return replace(estimates, solo=solo, peak_gbps=peak_gbps)
 
 
-def _estimated_demand_gbps(plan: Plan, run_s: float, peak_gbps: float) -> float:
+def _estimated_demand_gbps(placement: Placement, run_s: float, peak_gbps: float) -> float:
     # Caches serve part of a graph's bytes, so the quotient can pass what the memory is able to move.
-    return min(peak_gbps, plan.traffic_bytes / run_s / 1e9)
+    return min(peak_gbps, placement.traffic_bytes / run_s / 1e9)

@@ -29,6 +29,8 @@ class Placement:
     config: ModelConfig
     notes: tuple[str, ...] = ()  # why the model is not on a device that it asked for
     reload: int = 0  # the number of the reload at which it took another's place
+    segment: int = 0  # a later one is a replica of its own: see stages.py
+    whole: "Placement | None" = None  # that such a segment is of
 
     @property
     def key(self) -> str:
@@ -38,6 +40,11 @@ class Placement:
     @property
     def replica(self) -> Replica:
         return Replica(self.key, str(self.device))
+
+    @property
+    def traffic_bytes(self) -> int:
+        plan = self.artifact.plan
+        return plan.segments[self.segment].traffic_bytes if plan.segments else plan.traffic_bytes
 
 
 def place(config: Config, current: Sequence[Placement] = ()) -> list[Placement]:
@@ -102,8 +109,9 @@ def repair(placements: Iterable[Placement]) -> None:
         folder, kind = each.artifact.folder, each.device.kind
         if not is_whole(folder, kind):
             log.warning("%s: its build in %s is damaged or gone, so it is built again.", each.name, folder)
-            if build(each.config.build_config(), kind).folder != folder:
-                raise AbreastError(f"The files of {each.name} have changed since it was loaded. Restart the server.")
+            whole = each.whole or each
+            if build(whole.config.build_config(), whole.device.kind).folder != whole.artifact.folder:
+                raise AbreastError(f"The files of {whole.name} have changed since it was loaded. Restart the server.")
 
 
 def _lanes_of(device: Device, builder: Builder) -> list[Device]:

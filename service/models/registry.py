@@ -1,72 +1,23 @@
-"""The models that a server offers."""
+"""The models and pipelines that a server offers."""
 
 import asyncio
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
-from engines.core.plan import Plan
-from engines.tasks.registry import TASKS
-from engines.tasks.task import Task
-from service.admission.interface import CostEstimates, Replica, ScheduledModel
-from service.config.schema import ModelConfig
+from service.admission.interface import CostEstimates, Replica
+from service.config.pipelines import PipelineConfig
 from service.models.placement import Placement
+from service.models.served import Served, ServedModel, ServedPipeline
 
 log = logging.getLogger("abreast")
 
 
-@dataclass(frozen=True, eq=False)
-class ServedModel:
-    name: str
-    placements: tuple[Placement, ...]
-    labels: tuple[str, ...]
-    deadline_s: float
-
-    @cached_property
-    def key(self) -> str:
-        return self.placements[0].key
-
-    @cached_property
-    def config(self) -> ModelConfig:
-        return self.placements[0].config
-
-    @cached_property
-    def plan(self) -> Plan:
-        """The first replica's. They all agree on the task, the inputs and the results."""
-        return self.placements[0].artifact.plan
-
-    @cached_property
-    def priority(self) -> int:
-        return self.config.priority
-
-    @property
-    def task(self) -> Task:
-        return TASKS[self.plan.task]
-
-    @cached_property
-    def devices(self) -> tuple[str, ...]:
-        return tuple(str(placement.device) for placement in self.placements)
-
-    @cached_property
-    def class_numbers(self) -> dict[str, list[int]]:
-        """By label, which two classes may share."""
-        numbers: dict[str, list[int]] = {}
-        for number, label in enumerate(self.labels):
-            numbers.setdefault(label, []).append(number)
-        return numbers
-
-    def scheduled(self) -> ScheduledModel:
-        config = self.config
-        return ScheduledModel(
-            self.key, self.devices, self.deadline_s, config.priority, config.max_slowdown, config.min_rate
-        )
-
-
 class ModelRegistry(Mapping[str, ServedModel]):
-    """By name, in the configuration's order. It knows which are in use, so that one can leave without loss."""
+    """The models by name, in the configuration's order. It knows those in use, so that one can leave without loss."""
 
     def __init__(self) -> None:
+        self.pipelines: dict[str, ServedPipeline] = {}
+        self.served: dict[str, Served] = {}  # the models, and then the pipelines
         self._models: dict[str, ServedModel] = {}
         self._requests: dict[ServedModel, int] = {}
         self._leaving: dict[ServedModel, asyncio.Event] = {}
@@ -81,13 +32,15 @@ class ModelRegistry(Mapping[str, ServedModel]):
         return len(self._models)
 
     @property
-    def placements(self) -> list[Placement]:
+    def replicas(self) -> list[Placement]:
         """Also those of models that are still finishing their requests."""
-        return [placement for model in (*self._models.values(), *self._leaving) for placement in model.placements]
+        return [each for model in (*self._models.values(), *self._leaving) for each in model.replicas]
 
-    def replace(self, models: Iterable[ServedModel]) -> list[ServedModel]:
+    def replace(self, models: Iterable[ServedModel], pipelines: Mapping[str, PipelineConfig]) -> list[ServedModel]:
         """New requests go to these. Returns the others, each of which is then to be passed to `drain`."""
         before, self._models = self._models, {model.name: model for model in models}
+        self.pipelines = {name: ServedPipeline(name, config, self._models) for name, config in pipelines.items()}
+        self.served = {**self._models, **self.pipelines}
         leaving = [model for name, model in before.items() if self._models.get(name) is not model]
         self._leaving |= {model: asyncio.Event() for model in leaving}
         self._requests = dict.fromkeys(self._models.values(), 0) | self._requests
@@ -102,28 +55,43 @@ class ModelRegistry(Mapping[str, ServedModel]):
     def with_names(self, text: str) -> str:
         """For a message of the scheduler, which knows a reloaded model only by its key."""
         for model in self._requests:
-            text = text.replace(model.key, model.name)
+            for each in model.replicas:
+                text = text.replace(each.key, each.name)
         return text
 
-    def acquire(self, name: str) -> ServedModel | None:
+    def acquire(self, name: str) -> Served | None:
         """For one request, until `release`."""
-        if (model := self._models.get(name)) is not None:
-            self._requests[model] += 1
-        return model
+        if (served := self.served.get(name)) is not None:
+            for model in served.models:
+                self._requests[model] += 1
+        return served
 
-    def release(self, model: ServedModel) -> None:
-        self._requests[model] -= 1
-        if self._leaving and not self._requests[model] and model in self._leaving:
-            self._leaving[model].set()
+    def release(self, served: Served) -> None:
+        for model in served.models:
+            self._requests[model] -= 1
+            if self._leaving and not self._requests[model] and model in self._leaving:
+                self._leaving[model].set()
 
 
-def warn_if_unmeetable(model: ServedModel, estimates: CostEstimates) -> None:
-    costs = (estimates.solo[Replica(model.key, device)] for device in model.devices)
-    least_s = min(cost.prepare_s + cost.run_s + cost.finish_s for cost in costs)
-    if least_s > model.deadline_s:
+def warn_if_unmeetable(served: Served, estimates: CostEstimates) -> None:
+    """A pipeline is judged with one crop for its slowest model."""
+    first_s, *crops_s = (_least_s(model, estimates) for model in served.models)
+    if (least_s := first_s + max(crops_s, default=0.0)) > served.deadline_s:
         log.warning(
             "%s takes about %.3g ms alone and its deadline is %g ms, so requests will be refused. Raise deadline_ms.",
-            model.name,
+            served.name,
             1000 * least_s,
-            1000 * model.deadline_s,
+            1000 * served.deadline_s,
         )
+
+
+def _least_s(model: ServedModel, estimates: CostEstimates) -> float:
+    def whole_s(device: str) -> float:
+        later = model.segments if device in model.segmented_on else ()
+        replicas = [
+            Replica(model.key, device),
+            *(Replica(each.key, "gpu" if each.on_gpu else device) for each in later),
+        ]
+        return sum(cost.prepare_s + cost.run_s + cost.finish_s for cost in map(estimates.solo.__getitem__, replicas))
+
+    return min(map(whole_s, model.devices))

@@ -1,21 +1,21 @@
-"""Carries requests between the scheduler, which decides, and the lanes, which work."""
+"""Carries jobs between the scheduler, which decides, and the lanes, which work."""
 
 import asyncio
 import itertools
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from engines.core.errors import InputError
-from service.admission.interface import JobSpec, Refusal
+from service.admission.interface import JobSpec, Refusal, StageJob
 from service.admission.scheduler import Scheduler
 from service.lanes.lane import Lane
 from service.lanes.messages import Done, Drop, Rejected, Skipped, Starved, SubmitJob
-from service.lanes.progress import FINISHED, PREPARED, STARTED, ProgressReader
+from service.lanes.progress import FINISHED, JOINED, PREPARED, STARTED, ProgressReader
 from service.runtime.errors import RequestError, client_left, out_of_memory
 from service.runtime.outbox import Outbox
-from service.runtime.records import RequestRecord
+from service.runtime.records import JobRecord, RequestRecord
 
 _TIMER_RESOLUTION_S: Final = 0.001  # uvloop's; a shorter delay would spin
 
@@ -32,40 +32,75 @@ class Dispatcher:
         self._drops_late_work = drops_late_work
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
-        self._in_lanes: dict[int, RequestRecord] = {}
+        self._in_lanes: dict[int, JobRecord] = {}
         self._awaiting_grant: set[int] = set()  # of starved lanes: any step of any lane may let them start
         self._follows_closely = self._owes_decision = False
         self._outbox = Outbox(lanes)  # until the next decision: a job goes with its grant
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
-    def submit(self, record: RequestRecord) -> None:
-        """A refusal settles the record at once."""
+    def submit(self, record: JobRecord) -> None:
+        """A request's first job. A refusal settles the record at once."""
         self._catch_up()
         if refusal := self._offer(record):
-            code = "lane_down" if refusal.reason == "unavailable" else refusal.reason
-            _settle(record, RequestError(code, refusal.message, refusal.retry_after_s))
-        elif self._drops_late_work and record.deadline < self._timer_at:
-            self._set_timer(record.deadline)
-        if not self._owes_decision:  # requests that arrive together share one, and one wake-up of each lane
-            self._owes_decision = True
-            self._loop.call_soon(self._decide_if_owed)
+            _settle(record, _refused(refusal))
+        self._decide_soon()
 
-    def abandon(self, record: RequestRecord) -> None:
+    def release(self, request: int, stage: int, inputs: int, device: str | None) -> list[StageJob]:
+        """The jobs of a later stage, each to be passed to `send` at once. Raises where its lanes are down."""
+        self._catch_up()
+        self._decide_soon()
+        placed = self._scheduler.release(request, stage, inputs, self._ids, device)
+        if isinstance(placed, Refusal):
+            raise _refused(placed)
+        return placed
+
+    def without_device(self, lane: str) -> StageJob:
+        """For a last step in that lane, of which the scheduler need not know."""
+        self._decide_soon()
+        return StageJob(next(self._ids), lane, 1, True, math.inf)
+
+    def send(self, record: JobRecord, placed: StageJob) -> None:
+        record.id, record.inputs = placed.id, placed.inputs
+        self._send(record, placed.device, placed.is_easy, placed.due)
+
+    def end_request(self, request: int, jobs: Sequence[JobRecord]) -> None:
+        """Of several stages. Its jobs that have not ended are dropped, unless they are already running."""
+        self._catch_up()
+        for record in jobs:
+            if not record.is_settled:
+                self._withdraw(record, client_left())
+        self._scheduler.end_request(request)
+        self._decide_soon()
+
+    def drop_parked(self, record: JobRecord) -> None:
+        """Frees the slot that it keeps for its model's next segment."""
+        self._outbox.add(record.device, Drop(record.id))
+        self._decide_soon()
+
+    def restarts_of(self, device: str) -> int:
+        return self._lanes[device].restarts
+
+    def require_same_process(self, device: str, restarts: int) -> None:
+        lane = self._lanes[device]
+        if lane.state != "ready" or lane.restarts != restarts:
+            raise _lane_failed(lane)
+
+    def abandon(self, record: JobRecord) -> None:
         """The client has left, so its work is dropped unless it is already running."""
         if not record.is_settled:
             self._catch_up()
             self._withdraw(record, client_left())
             self._decide()
 
-    def drop_unless_started(self, record: RequestRecord) -> None:
+    def drop_unless_started(self, record: JobRecord) -> None:
         self._catch_up()
         self._drop_unless_started(record)
         self._decide()
 
     def note_reply(self, record: RequestRecord) -> None:
         """For the ledger."""
-        if record.finish_s is not None:
+        if record.finish_s is not None and not record.jobs:
             self._scheduler.completed(record.id, record.ended)
 
     def stop(self) -> None:
@@ -85,8 +120,12 @@ class Dispatcher:
                 _, answer, record.prepare_s, record.finish_s = message
                 if isinstance(answer, bytes):
                     record.json = answer
+                elif isinstance(answer, list):
+                    record.answers = answer
                 else:
                     record.result = answer
+                if record.stages or not record.is_first:
+                    self._scheduler.completed(record.id, time.monotonic())
                 record.is_settled = True
                 answered.append(record)
             elif not isinstance(message, Starved):
@@ -108,9 +147,10 @@ class Dispatcher:
                 continue
             # An image that was with the driver, or may have been in the decoder, could bring the next lane down too.
             is_harmless = record.started is None and (device_at_fault or (record.prepared and not record.queued))
-            if not is_harmless or self._offer(record):
-                message = f"The lane {lane.device} failed during this request and is starting again. Retry shortly."
-                _settle(record, RequestError("lane_down", message, lane.retry_after_s))
+            if record.stages:
+                self._scheduler.end_request(record.id)
+            if not (is_harmless and record.is_first) or self._offer(record):
+                _settle(record, _lane_failed(lane))
         self._decide()
 
     def lane_came_up(self, lane: Lane) -> None:
@@ -133,34 +173,60 @@ class Dispatcher:
                 record.started = at
                 scheduler.started(job, at)
                 record.held_s = scheduler.held(job)
+            elif kind == JOINED:
+                record.started, record.joined = at, True
+                scheduler.joined(job, at)
             elif kind == FINISHED:
                 record.run_s = seconds
                 scheduler.finished(job, at, seconds)
             else:
                 record.queued = True
 
-    def _offer(self, record: RequestRecord) -> Refusal | None:
-        assert record.memory is not None
+    def _offer(self, record: JobRecord) -> Refusal | None:
         job = record.id = next(self._ids)
         record.granted = record.prepared = record.queued = False
-        model, deadline, priority = record.model_key, record.deadline, record.priority
-        verdict = self._scheduler.offer(
-            JobSpec(job, model, record.arrived, deadline, priority, record.megapixels, record.image_format)
+        spec = JobSpec(
+            job,
+            record.model_key,
+            record.arrived,
+            record.deadline,
+            record.priority,
+            record.megapixels,
+            record.image_format,
+            record.stages,
+            record.chain,
+            record.source,
         )
+        verdict = self._scheduler.offer(spec)
         if isinstance(verdict, Refusal):
             self._outbox.revoke()
             return verdict
-        record.device = verdict.device
-        self._in_lanes[job] = record
-        self._lanes[verdict.device].lend(job, record.memory.lend())
-        last_start = deadline if self._drops_late_work else math.inf
-        message = SubmitJob(
-            job, model, record.handle, record.options, priority, last_start, record.as_json, verdict.is_easy
-        )
-        self._outbox.submit(verdict.device, message)
+        self._send(record, verdict.device, verdict.is_easy, verdict.due)
         return None
 
-    def _lane_ended(self, record: RequestRecord, ending: Done | Rejected | Skipped) -> None:
+    def _send(self, record: JobRecord, device: str, is_easy: bool, due: float) -> None:
+        assert record.memory is not None
+        job, last_start = record.id, record.deadline if self._drops_late_work else math.inf
+        record.device = device
+        self._in_lanes[job] = record
+        self._lanes[device].lend(job, record.memory.lend())
+        message = SubmitJob(
+            job,
+            record.model_key,
+            record.handle,
+            record.options,
+            record.priority,
+            last_start,
+            record.as_json,
+            is_easy,
+            due,
+            record.route,
+        )
+        self._outbox.submit(device, message)
+        if last_start < self._timer_at:
+            self._set_timer(last_start)
+
+    def _lane_ended(self, record: JobRecord, ending: Done | Rejected | Skipped) -> None:
         self._scheduler.remove(record.id)
         if record.is_settled:
             return
@@ -171,7 +237,12 @@ class Dispatcher:
         elif isinstance(ending, Rejected):
             _settle(record, RequestError("failed", "The request could not be finished. The server's log says why."))
         else:
-            _settle(record, _too_late(record))
+            _settle(record, too_late(record))
+
+    def _decide_soon(self) -> None:
+        if not self._owes_decision:  # requests that arrive together share one, and one wake-up of each lane
+            self._owes_decision = True
+            self._loop.call_soon(self._decide_if_owed)
 
     def _decide_if_owed(self) -> None:
         if self._owes_decision:
@@ -187,7 +258,7 @@ class Dispatcher:
         for job in drops:  # never settled ones: those are cancelled, or were granted
             record = self._in_lanes.pop(job)
             self._outbox.add(record.device, Drop(job))
-            _settle(record, _too_late(record))
+            _settle(record, too_late(record))
         self._outbox.send()
         if self._awaiting_grant or self._follows_closely:
             self._follow_while_awaited(grants)
@@ -223,12 +294,12 @@ class Dispatcher:
             self._set_timer(soonest)
         self._decide()
 
-    def _drop_unless_started(self, record: RequestRecord) -> None:
+    def _drop_unless_started(self, record: JobRecord) -> None:
         """A job that has started is worth its answer, even a late one."""
         if record.started is None and not record.is_settled:
-            self._withdraw(record, _too_late(record))
+            self._withdraw(record, too_late(record))
 
-    def _withdraw(self, record: RequestRecord, error: RequestError) -> None:
+    def _withdraw(self, record: JobRecord, error: RequestError) -> None:
         _settle(record, error)
         if record.id in self._in_lanes:
             self._outbox.add(record.device, Drop(record.id))
@@ -236,7 +307,7 @@ class Dispatcher:
                 del self._in_lanes[record.id]
 
 
-def _settle(record: RequestRecord, error: RequestError) -> None:
+def _settle(record: JobRecord, error: RequestError) -> None:
     """With an error. Its sender is woken later, since the dispatcher or the budget may be in the middle of a change."""
     if not record.is_settled:
         record.error, record.is_settled = error, True
@@ -244,7 +315,17 @@ def _settle(record: RequestRecord, error: RequestError) -> None:
             asyncio.get_running_loop().call_soon(record.on_settled)
 
 
-def _too_late(record: RequestRecord) -> RequestError:
+def _refused(refusal: Refusal) -> RequestError:
+    code = "lane_down" if refusal.reason == "unavailable" else refusal.reason
+    return RequestError(code, refusal.message, refusal.retry_after_s)
+
+
+def _lane_failed(lane: Lane) -> RequestError:
+    message = f"The lane {lane.device} failed during this request and is starting again. Retry shortly."
+    return RequestError("lane_down", message, lane.retry_after_s)
+
+
+def too_late(record: JobRecord) -> RequestError:
     deadline_ms = 1000 * (record.deadline - record.arrived)
     return RequestError(
         "deadline_missed",

@@ -1,6 +1,10 @@
 """Why a request has no result."""
 
+import logging
+
 from engines.core.errors import InputError
+
+log = logging.getLogger("abreast")
 
 
 class RequestError(Exception):
@@ -16,6 +20,17 @@ class RequestError(Exception):
     @classmethod
     def from_input(cls, error: InputError) -> "RequestError":
         return cls(error.code, error.message)
+
+
+def as_request_error(raised: Exception) -> RequestError:
+    if isinstance(raised, RequestError):
+        return raised
+    if isinstance(raised, InputError):
+        return RequestError.from_input(raised)
+    if isinstance(raised, MemoryError):
+        log.error("The front ran out of memory for a request.")
+        return out_of_memory()
+    return RequestError("internal", "The server failed on this request. Its log says why.")
 
 
 def client_left() -> RequestError:

@@ -12,6 +12,7 @@ from service.config.schema import ServerConfig
 from service.lanes.lane import Lane
 from service.lanes.messages import LaneModel, LaneSpec
 from service.models.placement import Placement, repair
+from service.models.stages import has_own_engine, times_by_segment, with_segments
 from service.runtime.background import BackgroundTasks, on_daemon_thread
 
 _MOST_DECODERS = 8  # a lane's threads share one GIL, which more would only wait for
@@ -34,13 +35,14 @@ class LaneSet:
     ) -> dict[Replica, StageTimes]:
         """Loads, warms and times all of them, or else raises and keeps none. `labels` is by the models' names."""
         wanted: dict[Device, tuple[LaneModel, ...]] = {}
-        for each in placements:
-            model = LaneModel(each.key, each.artifact, labels[each.name], each.config.reduced_decode)
+        replicas = list(filter(has_own_engine, with_segments(placements)))
+        for each in replicas:
+            model = LaneModel(each.key, each.artifact, labels.get(each.name, ()), each.config.reduced_decode)
             wanted[each.device] = (*wanted.get(each.device, ()), model)
         async with self._changing:
             if wanted and not self._placements:
                 self.decoders = max(1, min(_MOST_DECODERS, -(-len(os.sched_getaffinity(0)) // len(wanted))))
-            self._placements += placements
+            self._placements += replicas
             new = {
                 device: self._new_lane(device, models)
                 for device, models in wanted.items()
@@ -56,12 +58,12 @@ class LaneSet:
                     times |= {Replica(key, str(device)): stages for key, stages in timed.items()}
             except Exception:
                 await self._stop(new.values())
-                await self._unload({each.key for each in placements})
+                await self._unload({each.key for each in replicas})
                 raise
             for lane in new.values():
                 self.by_device[lane.device] = lane
                 self._supervisors[lane] = self._tasks.start(lane.supervise())
-            return times
+            return times_by_segment(placements, times)
 
     async def unload(self, keys: Collection[str]) -> None:
         async with self._changing:

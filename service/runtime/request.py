@@ -1,7 +1,6 @@
 """The one entry to the runtime: an inference request, from its first byte to its result, whoever sent it."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable
 from types import TracebackType
@@ -13,13 +12,12 @@ from engines.images.checks import check_payload
 from engines.images.header import decoded_bytes, read_header
 from service.config.fields import LOWEST_PRIORITY
 from service.lanes.handles import handle_of, pack_options
-from service.models.registry import ServedModel
+from service.models.served import Served
 from service.runtime.budget import MemoryClaim
-from service.runtime.errors import RequestError, client_left, out_of_memory
-from service.runtime.records import REFUSAL_CODES, RequestRecord
+from service.runtime.errors import RequestError, as_request_error, client_left
+from service.runtime.records import REFUSAL_CODES, JobRecord, RequestRecord
 from service.runtime.runtime import Runtime
-
-log = logging.getLogger("abreast")
+from service.runtime.stages import CropChooser, StageRunner
 
 
 class Signal(Protocol):
@@ -44,10 +42,13 @@ class InferenceRequest:
         self.limits = runtime.config.limits
         self.memory = MemoryClaim(runtime.budget, LOWEST_PRIORITY)
         self.signal: Signal | None = None  # for a sender that has a quicker way to wait for the result
+        self.source = ""  # the camera that sends it
+        self.choose_crops: CropChooser | None = None  # for a pipeline, `as_json`
+        self._staged: StageRunner | None = None
         self._arrived = time.monotonic()
         self._waited_s = 0.0
         self._deadline_s = self.limits.body_timeout_s
-        self._model: ServedModel | None = None
+        self._model: Served | None = None
         self._record: RequestRecord | None = None
         self._abandoned = False
 
@@ -56,10 +57,11 @@ class InferenceRequest:
 
     def __exit__(self, kind: object, raised: BaseException | None, trace: TracebackType | None) -> None:
         runtime, model, record = self.runtime, self._model, self._record
-        error = None if raised is None else _as_request_error(raised)
+        # Any other exception is converted only for the count: whoever sent the request gets it as it is.
+        error = as_request_error(raised) if isinstance(raised, Exception) else None
         if record is not None:
             if not record.is_settled:
-                runtime.dispatcher.abandon(record)
+                self.abandon()
             record.error = record.error or error
         elif model is not None and error is not None:
             record = RequestRecord(model.name, self._arrived, time.monotonic(), self.memory.priority)
@@ -81,11 +83,11 @@ class InferenceRequest:
             if isinstance(raised, InputError | MemoryError):
                 raise error from None
 
-    def choose_model(self, name: str) -> ServedModel:
-        """The request has the model's deadline and priority, unless `prefer` then gives others."""
+    def choose_model(self, name: str) -> Served:
+        """Or a pipeline. The request has its deadline and priority, unless `prefer` then gives others."""
         model = self._model = self.runtime.models.acquire(name) or self.runtime.refuse_model(name)
         self._deadline_s = model.deadline_s
-        self.memory.change_priority(model.config.priority)
+        self.memory.change_priority(model.priority)
         return model
 
     def prefer(self, deadline_ms: float | None, priority: int | None) -> None:
@@ -111,7 +113,9 @@ class InferenceRequest:
     def abandon(self) -> None:
         """The sender has left, so the work is dropped unless it is already running."""
         self._abandoned = True
-        if self._record is not None:
+        if self._staged is not None:
+            self._staged.end(client_left())
+        elif self._record is not None:
             self.runtime.dispatcher.abandon(self._record)
 
     async def run(self, payload: Payload, options: Options, *, as_json: bool = False) -> RequestRecord:
@@ -121,14 +125,23 @@ class InferenceRequest:
         if self._abandoned:
             raise client_left()
         check_payload(payload, model.plan)
-        record = RequestRecord(model.name, self._arrived, self._arrived + self._deadline_s, memory.priority, model.key)
+        deadline, pixels = self._arrived + self._deadline_s, 0
+        record = RequestRecord(model.name, self._arrived, deadline, memory.priority, model.first.key)
         if not isinstance(payload, Tensors):
-            self._expect_image(payload, model, record)
+            pixels = self._expect_image(payload, model, record)
+        elif model.crops:
+            raise InputError(f"{model.name} is a pipeline, and cuts its crops from an image. Send one.", "bad_tensor")
         record.handle, record.memory = handle_of(payload, memory.share), memory
-        record.options, record.as_json = pack_options(options), as_json
-        self._record, dispatcher = record, self.runtime.dispatcher
-        memory.on_give_way = lambda _: dispatcher.drop_unless_started(record)
-        dispatcher.submit(record)
+        record.options, record.as_json, record.source = pack_options(options), as_json, self.source
+        dispatcher = self.runtime.dispatcher
+        staged = StageRunner(dispatcher, model, record, pixels, self.choose_crops) if model.stages else None
+        self._record, self._staged = record, staged
+        first: JobRecord = record if staged is None else staged.first
+        memory.on_give_way = lambda _: dispatcher.drop_unless_started(first)
+        if staged is None:
+            dispatcher.submit(record)
+        else:
+            staged.start()
         if not record.is_settled:
             signal = self.signal or asyncio.Event()
             record.on_settled = signal.set
@@ -137,9 +150,11 @@ class InferenceRequest:
             raise record.error
         return record
 
-    def _expect_image(self, image: EncodedImage | RawFrame, model: ServedModel, record: RequestRecord) -> None:
+    def _expect_image(self, image: EncodedImage | RawFrame, model: Served, record: RequestRecord) -> int:
+        """Returns its number of pixels."""
         header = read_header(image.data) if isinstance(image, EncodedImage) else image
-        record.megapixels, most = header.width * header.height / 1e6, self.limits.max_megapixels
+        pixels: int = header.width * header.height
+        record.megapixels, most = pixels / 1e6, self.limits.max_megapixels
         if record.megapixels > most:
             raise RequestError(
                 "image_too_large",
@@ -147,17 +162,6 @@ class InferenceRequest:
                 "Scale it down, or raise limits.max_megapixels.",
             )
         record.image_format = header.pixel_format if isinstance(header, RawFrame) else header.format
-        devices = model.devices
+        devices = model.first.devices
         self.memory.hold_decoded(decoded_bytes(header), devices, self.runtime.decoders * len(devices))
-
-
-def _as_request_error(raised: BaseException) -> RequestError | None:
-    if isinstance(raised, RequestError):
-        return raised
-    if isinstance(raised, InputError):
-        return RequestError.from_input(raised)
-    if isinstance(raised, MemoryError):
-        log.error("The front ran out of memory for a request.")
-        return out_of_memory()
-    # Only for the count: whoever sent the request gets the exception itself.
-    return None if isinstance(raised, asyncio.CancelledError) else RequestError("internal", repr(raised))
+        return pixels

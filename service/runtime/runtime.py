@@ -11,6 +11,7 @@ from functools import partial
 from typing import NoReturn
 
 from engines.core.errors import AbreastError
+from engines.core.plan import Plan
 from engines.images import kernels
 from service.admission.interface import Replica, SchedulerSettings, Snapshot, deadline_of
 from service.admission.scheduler import Scheduler
@@ -22,11 +23,9 @@ from service.lanes.progress import ProgressReader
 from service.models.estimates import CostSources, ProfileChoice, choose_profile
 from service.models.origin import Origin
 from service.models.placement import Placement, are_alike, place
-from service.models.registry import (
-    ModelRegistry,
-    ServedModel,
-    warn_if_unmeetable,
-)
+from service.models.registry import ModelRegistry, warn_if_unmeetable
+from service.models.served import Served, ServedModel, check_fit
+from service.models.stages import with_segments
 from service.runtime.background import BackgroundTasks, on_daemon_thread
 from service.runtime.budget import MemoryBudget
 from service.runtime.counts import RequestCounts
@@ -42,6 +41,7 @@ from service.telemetry.memory_load import BandwidthReading, MemoryLoad
 log = logging.getLogger("abreast")
 
 Labels = Mapping[str, tuple[str, ...]]  # by model
+ConfigCheck = Callable[[Config, Mapping[str, Plan], Labels], None]
 
 _USUAL_DRAIN_S = 1.0
 _BANDWIDTH_INTERVAL_S = 0.5
@@ -70,11 +70,12 @@ class Runtime:
         self.intake = Intake()
         self.refusal_pacer = RefusalPacer()
         self.decoders = 1  # images that each lane decodes at once
-        self.request_counts = RequestCounts(config.models)
+        self.request_counts = RequestCounts([*config.models, *config.pipelines])
         self.bandwidth = BandwidthReading(None, "none", "The counter has not been read yet.")
         self.heat = Heat()
         self.ledger = Ledger()  # of each request to a known model
         self.ledger.listeners += [self.request_counts.count, lambda each: self.refusal_pacer.count_request(each.ended)]
+        self.config_checks: list[ConfigCheck] = [check_fit]  # before anything is loaded; they raise
         self.on_switch: list[Callable[[], None]] = []  # called once started, and after each reload
         self._tasks = BackgroundTasks()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -88,7 +89,7 @@ class Runtime:
     async def start(self) -> None:
         for reason in filter(None, (kernels.absence(), compilation.absence())):
             log.warning("%s", reason)
-        placements, labels = await on_daemon_thread(partial(_place_and_label, self.config, ()))
+        placements, labels = await self._place(self.config, ())
         self.costs.warm_up |= await self._lane_set.load(placements, labels)
         self.decoders = self._lane_set.decoders
         await self._read_board()  # the counters may have arrived during a build of minutes
@@ -102,7 +103,7 @@ class Runtime:
         )
         self._closing.callback(self.dispatcher.stop)
         self.ledger.listeners.append(self.dispatcher.note_reply)
-        self._switch(self.config, placements, labels, choose_profile(placements, self.board))
+        self._switch(self.config, placements, labels, choose_profile(with_segments(placements), self.board))
         for chore in (self._follow_bandwidth(), self._follow_heat(), self._follow_board()):
             self._tasks.start(chore)
         self.started, self.started_at = True, time.monotonic()
@@ -115,8 +116,8 @@ class Runtime:
         One call at a time. A model that has not changed is not touched, and one that leaves finishes its requests.
         """
         current = [each for model in self.models.values() for each in model.placements]
-        placed, labels = await on_daemon_thread(partial(_place_and_label, config, current))
-        profile = await asyncio.to_thread(choose_profile, placed, self.board)
+        placed, labels = await self._place(config, current)
+        profile = await asyncio.to_thread(choose_profile, with_segments(placed), self.board)
         joining: list[Placement] = []
         for name in config.models:
             replicas, old = [each for each in placed if each.name == name], self.models.get(name)
@@ -137,7 +138,8 @@ class Runtime:
 
     def snapshot(self) -> Snapshot:
         """The scheduler's, by the models' names, and without those that are leaving."""
-        snapshot, names = self.scheduler.snapshot(), {model.key: name for name, model in self.models.items()}
+        snapshot = self.scheduler.snapshot()
+        names = {each.key: each.name for model in self.models.values() for each in model.replicas}
         replicas = []
         for each in snapshot.replicas:
             if each.model in names:
@@ -163,11 +165,11 @@ class Runtime:
             message = "The server is still building or loading its models. Retry once /v2/health/ready answers 200."
             raise RequestError("starting", message, retry_after_s=1)
 
-    def model(self, name: str) -> ServedModel:
-        return self.models.get(name) or self.refuse_model(name)
+    def model(self, name: str) -> Served:
+        return self.models.served.get(name) or self.refuse_model(name)
 
     def refuse_model(self, name: str) -> NoReturn:
-        known = self.models if self.started else self.config.models
+        known = [*self.config.models, *self.config.pipelines]
         if name in known:
             self.require_started()
         raise RequestError("unknown_model", f"No model is named {name[:100]!r}. {suggest(name, known)}.")
@@ -182,8 +184,17 @@ class Runtime:
             raise RequestError("unknown_model", "This server has no detector. Add one to its configuration.")
         return name
 
-    def is_ready(self, model: ServedModel) -> bool:
-        return any(self.lanes[device].state == "ready" for device in model.devices)
+    def is_ready(self, served: Served) -> bool:
+        return all(any(self._can_run(each) for each in model.placements) for model in served.models)
+
+    def _can_run(self, placement: Placement) -> bool:
+        return all(self.lanes[str(each.device)].state == "ready" for each in with_segments([placement]))
+
+    async def _place(self, config: Config, current: Sequence[Placement]) -> tuple[list[Placement], Labels]:
+        placements, labels = await on_daemon_thread(partial(_place_and_label, config, current))
+        for check in self.config_checks:
+            check(config, {each.name: each.artifact.plan for each in placements}, labels)
+        return placements, labels
 
     def _with_free_key(self, replicas: Sequence[Placement], config: Config) -> list[Placement]:
         first = replicas[0]
@@ -195,25 +206,29 @@ class Runtime:
     def _switch(self, config: Config, joining: Sequence[Placement], labels: Labels, profile: ProfileChoice) -> None:
         """To the configuration's models, of which those that join are loaded and timed."""
         self.costs.adopt(profile, or_keep=True)
-        estimates = self.costs.estimates([*self.models.placements, *joining], self.board)
+        estimates = self.costs.estimates([*self.models.replicas, *with_segments(joining)], self.board)
         self.scheduler.revise(estimates)
         models = dict(self.models)
         for name in dict.fromkeys(each.name for each in joining):
             replicas = tuple(each for each in joining if each.name == name)
-            run_s = max(estimates.solo[each.replica].run_s for each in replicas)
+            run_s = max(sum(estimates.solo[each.replica].run_s for each in with_segments([one])) for one in replicas)
             deadline_s = deadline_of(config.models[name].deadline_ms, run_s)
             model = models[name] = ServedModel(name, replicas, labels[name], deadline_s)
             warn_if_unmeetable(model, estimates)
-            self.request_counts.include(name)
-            self.scheduler.add_model(model.scheduled(), estimates)
+            for scheduled in model.scheduled():
+                self.scheduler.add_model(scheduled, estimates)
         for lane in self.lanes.values():
             if lane.listener is None:  # a new one
                 lane.listener = self.dispatcher
                 (self.scheduler.lane_up if lane.state == "ready" else self.scheduler.lane_down)(lane.device)
         self.config = config
-        for model in self.models.replace(models[name] for name in config.models):
+        for model in self.models.replace((models[name] for name in config.models), config.pipelines):
             self._retiring.add(task := self._tasks.start(self._retire(model)))
             task.add_done_callback(self._retiring.discard)
+        for name in self.models.served:
+            self.request_counts.include(name)
+        for pipeline in self.models.pipelines.values():
+            warn_if_unmeetable(pipeline, estimates)
 
     def _announce_switch(self) -> None:
         for listener in self.on_switch:
@@ -222,9 +237,11 @@ class Runtime:
     async def _retire(self, model: ServedModel) -> None:
         await self.models.drain(model)
         self.ledger.flush()
-        self.scheduler.remove_model(model.key)
-        await self._lane_set.unload([model.key])
-        for each in model.placements:  # last, since its key counts as taken until then
+        keys = {each.key for each in model.replicas}
+        for key in keys:
+            self.scheduler.remove_model(key)
+        await self._lane_set.unload(keys)
+        for each in model.replicas:  # last, since its key counts as taken until then
             del self.costs.warm_up[each.replica]
 
     async def _read_board(self) -> None:
@@ -251,7 +268,7 @@ class Runtime:
             before = self.board
             await self._read_board()
             if before.settings() != self.board.settings():
-                placements = [each for model in self.models.values() for each in model.placements]
+                placements = [each for model in self.models.values() for each in model.replicas]
                 profile = await asyncio.to_thread(choose_profile, placements, self.board)
                 # A profile that a change has made stale stays. One that turns out never to have fitted this board
                 # goes, as it would have at the start.
@@ -259,7 +276,7 @@ class Runtime:
             self._revise_estimates()
 
     def _revise_estimates(self) -> None:
-        before, estimates = self.scheduler.estimates, self.costs.estimates(self.models.placements, self.board)
+        before, estimates = self.scheduler.estimates, self.costs.estimates(self.models.replicas, self.board)
         if estimates != before:
             self.scheduler.revise(estimates)
         if estimates.peak_gbps != before.peak_gbps:

@@ -7,20 +7,19 @@ import select
 import socket
 import threading
 from collections import defaultdict, namedtuple
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
 from engines.core.errors import InputError, ModelError
 from engines.core.payloads import EncodedImage, Options
-from service.lanes.handles import handle_of, pack_options
+from service.lanes.handles import SharedPayloads, handle_of, pack_options
 from service.lanes.messages import Done, Drop, Grant, Rejected, Released, Revoke, Skipped, Starved, Stop, SubmitJob
 from service.lanes.models import LoadedModel
-from service.lanes.progress import FINISHED, PREPARED, QUEUED, STARTED, ProgressReader, ProgressWriter
+from service.lanes.progress import FINISHED, JOINED, PREPARED, QUEUED, STARTED, ProgressReader, ProgressWriter
 from service.lanes.worker import Worker
 from service.processes.channel import Channel, MessageDecoder
 from service.processes.shared_memory import SharedPool
-from service.processes.shared_reader import SharedReader
 
 RUN_S = 0.02
 
@@ -36,21 +35,25 @@ class FakeLane:
 
     queue_depth = 2
 
-    def __init__(self, decoders):
+    def __init__(self, decoders, max_batch=1):
+        self.max_batch = max_batch
         self.now = 100.0
         self.runs = queue.Queue()  # what each `wait` does: seconds to take, or an error to raise
+        self.is_in_driver = threading.Event()
         self.decoding = defaultdict(threading.Event)
         self.may_end = defaultdict(threading.Event)
         self.submitted, self.errors, self.heard = [], {}, []
         self.wake_ups, self.finished_by_device = 0, []
-        self.model = LoadedModel(None, self, self, [[None] for _ in range(4)], run_s=RUN_S)
+        self.model = LoadedModel(
+            None, self, self, [[None] for _ in range(4 * max_batch)], run_s=RUN_S, max_batch=max_batch
+        )
         self.watchdog = Mock()
         self._pool = SharedPool()
         self._sockets = ours, theirs = socket.socketpair()
         ours.settimeout(60)
         self.front = Channel(ours)
         self._progress = ProgressReader()
-        ways = Channel(theirs), ProgressWriter(self._progress.writing_fd), SharedReader(self._pool.fd)
+        ways = Channel(theirs), ProgressWriter(self._progress.writing_fd), SharedPayloads(self._pool.fd)
         worker = Worker({"a": self.model}, *ways, self.watchdog, decoders, lambda: self.now)
         self._decoder = MessageDecoder()
         self._thread = threading.Thread(target=worker.run, daemon=True)
@@ -75,18 +78,22 @@ class FakeLane:
     def submit(self, slot):
         self.submitted.append(slot[0])
 
+    def submit_batch(self, slots):
+        self.submitted.append([slot[0] for slot in slots])
+
     def wait(self, slot):
+        self.is_in_driver.set()
         if isinstance(run := self.runs.get(timeout=60), Exception):
             raise run
         self.now += run
 
-    def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25, permitted=False):
+    def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25, permitted=False, due=math.inf):
         self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
         buffer = self._pool.acquire(len(name))
         buffer.view[:] = name.encode()
         handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
         self.front.send(
-            SubmitJob(id, "a", handle, pack_options(Options(conf)), priority, deadline, False, permitted), *more
+            SubmitJob(id, "a", handle, pack_options(Options(conf)), priority, deadline, False, permitted, due), *more
         )
 
     def run(self, id, name, *runs, **options):
@@ -111,7 +118,7 @@ class FakeLane:
             event.set()
         self.front.send(Stop())
         self._thread.join(60)
-        assert len(self.model.free_slots) == 4
+        assert len(self.model.free_slots) == 4 * self.max_batch
         os.close(self._pool.fd)
         self._progress.close()
         for each in self._sockets:
@@ -312,3 +319,54 @@ def test_a_failure_says_whose_it_is_and_the_lane_goes_on(lane, caplog, error, to
     assert len(caplog.records) == (0 if told is InputError else 2)
     lane.run(3, "good", RUN_S)
     assert lane.hear(Done, 3).result == "good"
+
+
+@pytest.fixture
+def batching():
+    lane = FakeLane(decoders=1, max_batch=3)
+    yield lane
+    lane.close()
+
+
+def wait_together(lane, *jobs):
+    """They become ready while a first job has the device, each with its own settings."""
+    lane.run(0, "first")
+    assert lane.is_in_driver.wait(60)
+    for id, settings in enumerate(jobs, 1):
+        lane.offer(id, f"job {id}", **settings)
+    lane.offer(99, "sign")  # one decoder takes them in turn
+    lane.hear(PREPARED, 99)
+    lane.front.send(Drop(99))
+    lane.hear(Skipped, 99)
+    for _ in range(len(jobs) + 1):
+        lane.runs.put(RUN_S)
+
+
+def test_jobs_that_wait_together_run_as_one_batch_and_each_has_its_own_answer(batching):
+    wait_together(batching, *[{"permitted": True}] * 4)
+    assert [batching.hear(Done, id).result for id in range(1, 5)] == [f"job {id}" for id in range(1, 5)]
+    assert batching.submitted == ["first", ["job 1", "job 2", "job 3"], "job 4"]
+    assert batching.story(2) == [PREPARED, JOINED, FINISHED, Done]
+
+
+def test_a_job_without_a_grant_or_a_permit_joins_no_batch(batching):
+    wait_together(batching, {"permitted": True}, {}, {"permitted": True})
+    batching.hear(Done, 3)
+    assert batching.submitted == ["first", ["job 1", "job 3"]]
+    batching.front.send(Drop(2))
+    batching.hear(Skipped, 2)
+
+
+def test_a_batch_grows_only_while_all_its_jobs_are_on_time(batching):
+    room_for_two = batching.now + 3.5 * RUN_S
+    wait_together(batching, {"permitted": True, "due": room_for_two}, {"permitted": True}, {"permitted": True})
+    batching.hear(Done, 3)
+    assert batching.submitted == ["first", ["job 1", "job 2"], "job 3"]
+
+
+def test_a_failed_batch_fails_each_of_its_jobs_and_frees_their_slots(batching):
+    with patch.object(batching.runs, "put"):
+        wait_together(batching, *[{"permitted": True}] * 2)
+    for run in (RUN_S, MemoryError()):
+        batching.runs.put(run)
+    assert [type(batching.hear(Rejected, id).error) for id in (1, 2)] == [MemoryError] * 2
