@@ -34,7 +34,7 @@ from benchmarks.common import (
 from benchmarks.flood import UNSENT, flood
 from benchmarks.replaying import agreement_of, messages_for
 from engines.core.devices import Device
-from engines.core.plan import BuildConfig
+from engines.core.plan import Artifact, BuildConfig
 from service.config.schema import ModelConfig
 from service.telemetry.board import read_board
 from service.telemetry.hardware import describe_hardware
@@ -49,16 +49,15 @@ DEADLINE_MS = 100
 PROBES = 10
 
 
-def device_limit(build_config: BuildConfig, home: Path, timing_cache: Path | None) -> float:
-    """Builds the engine into the store that the server will use, and returns its runs a second."""
+def build_with_timings(build_config: BuildConfig, home: Path, timing_cache: Path | None) -> Artifact:
+    """Into the store that the server will use."""
     from engines.builds.building import build_artifact, timing_cache_path, toolchain
-    from engines.builds.loading import open_engine
     from engines.builds.store import Store
 
     store, board = Store(home / "store"), read_board().build_identity()
     stored_timings = timing_cache_path(store, {**board, **toolchain("gpu")})
     if timing_cache and timing_cache.exists():
-        store.root.mkdir()
+        store.root.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(timing_cache, stored_timings)
     artifact = build_artifact(build_config, "gpu", store, lambda _: None, board)
     if timing_cache:
@@ -66,7 +65,14 @@ def device_limit(build_config: BuildConfig, home: Path, timing_cache: Path | Non
             shutil.copyfile(stored_timings, timing_cache)
         except OSError as error:
             print(f"The new timings are not kept: {error}", file=sys.stderr)
-    with open_engine(artifact, Device("gpu"), slots=2) as gpu:
+    return artifact
+
+
+def device_limit(build_config: BuildConfig, home: Path, timing_cache: Path | None) -> float:
+    """The engine's runs a second."""
+    from engines.builds.loading import open_engine
+
+    with open_engine(build_with_timings(build_config, home, timing_cache), Device("gpu"), slots=2) as gpu:
         for slot in gpu.slots:
             slot.score_floor = 0.0  # as for a usual frame: the shortlist is enough
             gpu.run(slot)
