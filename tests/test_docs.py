@@ -12,6 +12,7 @@ from pathlib import Path
 import cv2
 import pytest
 
+from service.config.pipelines import CropConfig, PipelineConfig
 from service.config.schema import Config, LimitsConfig, ModelConfig, ServerConfig
 from service.models.selection import load_config
 from service.tools.simulator.scenario import load_scenario
@@ -148,6 +149,8 @@ def test_every_key_of_the_configuration_is_documented():
     text = (ROOT / "docs" / "configuration.md").read_text()
     tables = [
         ModelConfig,
+        PipelineConfig,
+        CropConfig,
         ServerConfig,
         LimitsConfig,
         *(Config.model_fields[name].annotation for name in ("admission", "deepstack")),
