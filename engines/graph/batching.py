@@ -36,19 +36,33 @@ def batched_model(network: Network) -> onnx.ModelProto:
     return model
 
 
+def batch_axes(network: Network, batch: int = 1) -> dict[str, int]:
+    """A best guess at the axis that holds the network's batch, for each tensor that has one."""
+    axes, shapes = dict.fromkeys(network.inputs, 0), network.shapes
+    for node in network.nodes:
+        if (source := _source(network, node, axes)) is None:
+            continue
+        for name in (name for name in node.outputs if shapes.get(name)):
+            guess, shape = _follow(node, axes[source], shapes[source], shapes[name]), shapes[name]
+            able = [axis for axis, side in enumerate(shape) if side % batch == 0]
+            if able:
+                axes[name] = min(able, key=lambda axis: (axis < guess, abs(axis - guess)))
+    return axes
+
+
+def _source(network: Network, node: Node, axes: dict[str, int]) -> str | None:
+    """The largest tensor with a batch that the node reads."""
+    return max((name for name in node.reads if name in axes), key=network.size, default=None)
+
+
 def _rewritten(single: Network) -> Network:
     """A best effort, which keeps the names of nodes and tensors. It knows no shapes."""
-    network = single.copy()
+    network, axes = single.copy(), batch_axes(single)
     network.nodes = []
-    axes = dict.fromkeys(network.inputs, 0)  # of the batch
     for original in single.nodes:
         node = replace(original, inputs=list(original.inputs))
-        source = max((name for name in node.reads if name in axes), key=single.size, default=None)
-        if source is not None and source in single.shapes:
-            for name in (name for name in node.outputs if name in single.shapes):
-                axes[name] = _follow(node, axes[source], single.shapes[source], single.shapes[name])
-            if node.outputs[0] in axes and single.shapes[node.outputs[0]]:
-                node = _free_batch(network, node, source, axes[node.outputs[0]])
+        if node.outputs[0] in axes and (source := _source(single, node, axes)):
+            node = _free_batch(network, node, source, axes[node.outputs[0]])
         network.nodes.append(node)
     network.shapes = {}
     return network
@@ -57,13 +71,13 @@ def _rewritten(single: Network) -> Network:
 def _follow(node: Node, axis: int, before: Shape, after: Shape) -> int:
     """The axis in which the node leaves the batch."""
     if node.op in RESHAPES:
-        starts = [math.prod(after[:index]) for index in range(len(after))] or [1]
+        starts = [math.prod(after[:index]) for index in range(len(after))]
         return starts.index(max(start for start in starts if start <= math.prod(before[:axis])))
-    if node.op == "Transpose" and before:
+    if node.op == "Transpose":
         return list(node.get("perm", range(len(before))[::-1])).index(axis)
     grown = len(after) - len(before)
     if node.op == "Gather":
-        grown *= node.get("axis", 0) % max(len(before), 1) < axis
+        grown *= node.get("axis", 0) % len(before) < axis
     elif grown < 0:
         grown = 0  # a reduction, which is seldom over an axis before the batch's
     return max(0, min(axis + grown, len(after) - 1))

@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from engines.core.errors import ModelError
 from engines.core.tensors import Array
+from engines.graph.batching import batch_axes
 from engines.graph.network import Network, Node, Runner, probe_inputs, unused_name
 
 _PLANES, _CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # which of N, C, H and W each axis is
@@ -115,9 +116,9 @@ def largest_first_filter(network: Network) -> float | None:
 def _take_one_image(network: Network, original: Network) -> None:
     """Divides the batch out of every shape, and checks on a probe that an image's outputs stay the same."""
     batch = network.shapes[network.inputs[0]][0]
-    for name in (*network.inputs, *network.producers()):
-        if (shape := network.shapes.get(name)) and shape[0] % batch == 0:
-            network.shapes[name] = (shape[0] // batch, *shape[1:])
+    for name, axis in batch_axes(original, batch).items():
+        shape = network.shapes[name]
+        network.shapes[name] = (*shape[:axis], shape[axis] // batch, *shape[axis + 1 :])
     for node in network.nodes:
         shape = network.shapes.get(node.outputs[0], ())
         for index, name in enumerate(node.inputs):

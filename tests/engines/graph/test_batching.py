@@ -4,13 +4,15 @@ import pytest
 from engines.core.plan import BuildConfig
 from engines.graph.batching import NotBatchable, batched_model
 from engines.graph.folding import load_network
+from engines.graph.image_input import as_planes
+from engines.graph.network import Runner
 from tests import graphs
 
 
-def shuffle(graph, x):
+def shuffle(graph, x, batch=1):
     """ShuffleNet's, which merges the batch with the channels and then moves it."""
-    x = graph.add("Transpose", graph.add("Reshape", x, [2, 2, 16]), perm=[1, 0, 2])
-    x = graph.add("Reshape", x, [2, 1, 2, 4, 4])
+    x = graph.add("Transpose", graph.add("Reshape", x, [2 * batch, 2, 16]), perm=[1, 0, 2])
+    x = graph.add("Reshape", x, [2, batch, 2, 4, 4])
     return graph.add("Sub", *(graph.add("Gather", x, np.int64(half), axis=0) for half in (0, 1)))
 
 
@@ -62,3 +64,14 @@ def test_a_graph_whose_batch_cannot_be_proved_is_refused(tmp_path, reason):
     network, _ = load_network(BuildConfig(path=save(tmp_path, NOT_BATCHABLE[reason])))
     with pytest.raises(NotBatchable, match=reason):
         batched_model(network)
+
+
+@pytest.mark.parametrize("batch", [2, 8])
+def test_a_fixed_batch_is_cut_to_one_image_in_whichever_axis_it_lies(tmp_path, batch):
+    graph = graphs.Graph()
+    x = shuffle(graph, graph.conv(graph.input("x", [batch, 3, 4, 4]), 3, 4), batch)
+    path = graph.save(tmp_path / "fixed.onnx", [graph.add("Reshape", x, [batch, -1], name="y")])
+    images = np.random.default_rng(1).random((batch, 3, 4, 4), np.float32)
+    single = Runner(as_planes(load_network(BuildConfig(path=path))[0]).network)
+    found = np.concatenate([single({"x": image[None]})["y_out"] for image in images])
+    np.testing.assert_allclose(found, graphs.run(path, {"x": images})["y_out"], atol=1e-5)
