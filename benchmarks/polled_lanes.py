@@ -67,7 +67,7 @@ class PolledExecutor:
         self._submitted = 0
         self._period_s = self._next_at = self._started = 0.0
 
-    def start(self, model: str, period_s: float) -> None:
+    def start(self, model: str, period_s: float, inputs: int = 1) -> None:
         self._runs, self._period_s, self._next_at = [], period_s, 0.0
         self._poller.running.append(self)
         self.poll()

@@ -1,10 +1,10 @@
 """Times an engine's batches."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Sequence
 
+from engines.core.batch_figures import times_by_count
 from engines.core.engine import Engine, Slot
 
 MOST_ROUNDS = 7
@@ -29,18 +29,12 @@ def time_batches(engine: Engine, seconds: float = 0.3) -> tuple[float, ...]:
             engine.submit_batch(engine.slots[:size])
             engine.wait(engine.slots[0])
             times.append(time.monotonic() - began)
-    return by_count({size: statistics.median_low(times) for size, times in timed.items()})
+    return times_by_count({size: statistics.median_low(times) for size, times in timed.items()})
 
 
 def run_sizes(engine: Engine) -> tuple[int, ...]:
     """The sizes that the engine has runs of. It pads a batch to the next."""
     return getattr(engine, "batch_sizes", None) or tuple(range(1, engine.max_batch + 1))
-
-
-def by_count(seconds: dict[int, float]) -> tuple[float, ...]:
-    """From the time of each size of run to that of each number of inputs."""
-    padded = (seconds[min(size for size in seconds if size >= count)] for count in range(1, max(seconds) + 1))
-    return tuple(itertools.accumulate(padded, max))
 
 
 def fill_slots(slots: Sequence[Slot]) -> None:

@@ -62,12 +62,14 @@ def build_artifact(
     if kind == "gpu":
         graph_bytes = (planned / DEVICE_GRAPH_FILE).stat().st_size
         max_batch = build_config.max_batch or default_max_batch(Plan.load(planned), graph_bytes)
-    folder = store.entry(kind, keys.of_build(planned, max_batch), build, progress)
+    unbatched = keys.of_build(planned)
+    folder = store.entry(kind, unbatched | {"max_batch": max_batch} if max_batch > 1 else unbatched, build, progress)
     artifact = Artifact(
         plan=_load_plan(folder, build_config.max_batch),
         folder=folder,
         plan_folder=planned,
         first_release_key=keys.of_first_release(),
+        unbatched_key=key_digest(unbatched),
         sha256=keys.sha256,
     )
     return with_parts(artifact, lambda part: build_artifact(part, "gpu", store, progress, board))

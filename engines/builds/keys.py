@@ -45,9 +45,9 @@ class BuildKeys:
         settings = self._recipe.model_dump(mode="json", exclude={"path", "calibration", "max_batch"})
         return {**self._sources, "settings": settings, "target": self._kind, "code": _package_digest()}
 
-    def of_build(self, plan_folder: Path, max_batch: int = 1) -> dict[str, object]:
+    def of_build(self, plan_folder: Path) -> dict[str, object]:
+        """Without batches."""
         return {
-            **({"max_batch": max_batch} if max_batch > 1 else {}),
             # The model and the settings too, since the DLA's builder may have to plan again.
             **self._sources,
             "settings": self._recipe.model_dump(mode="json", exclude=_NOT_BUILT, exclude_defaults=True),

@@ -9,12 +9,15 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
+from engines.core.batch_figures import by_count, times_by_count
 from engines.core.devices import Device
 from engines.core.errors import AbreastError
 from engines.core.plan import Artifact, Positive, Precision
 from engines.core.textfiles import read_text
 from service.admission.interface import CostEstimates, LoadPoint, Replica, SoloCost
 from service.common.writing import write_whole
+from service.config.pipelines import MOST_CROPS
+from service.config.schema import MOST_BATCH
 from service.models.origin import Origin
 from service.telemetry.board import Board
 
@@ -51,8 +54,21 @@ class RunTimes(Part):
     throttled_repeats: int | None = None  # in which heat or current lowered a clock; None where that cannot be read
 
 
+class Batch(Part):
+    """Runs of several inputs, back to back. A smaller batch is padded to the next size that is listed."""
+
+    inputs: Annotated[int, Field(ge=2, le=MOST_BATCH)]
+    timing: RunTimes
+    demand_gbps: NonNegative
+    demand_source: Literal["counter", "interpolated", "estimate"]  # the second between two readings of the first
+
+    @property
+    def inputs_per_s(self) -> float:
+        return 1000 * self.inputs / self.timing.mean_ms.value
+
+
 class ReplicaProfile(Part):
-    """A model on one device, with nothing else running."""
+    """A model, or one of its segments, on one device, with nothing else running."""
 
     model: str
     device: str
@@ -73,6 +89,19 @@ class ReplicaProfile(Part):
     demand_source: Literal["counter", "estimate"]
     power_w: Positive | None = None  # of the whole module, while it runs back to back
     energy_mj: Positive | None = None  # of one run, above the idle module's
+    crop_ms: NonNegative | None = None  # preparing one crop, for a model that takes images
+    batches: tuple[Batch, ...] = ()  # by rising size
+    # For a later segment: its model, whose deadline it has. `prepare_ms` is then the CPU's work before it.
+    segment_of: str | None = None
+
+    @property
+    def whole_model(self) -> str:
+        """As the configuration names it."""
+        return self.segment_of or self.model
+
+    @property
+    def alone_p99_ms(self) -> float:
+        return max(self.alone.p99_ms.value, self.paced.p99_ms.value)
 
     @property
     def label(self) -> str:
@@ -104,6 +133,15 @@ class Peak(Part):
     source: PeakSource
 
 
+class PipelineProfile(Part):
+    """As it was configured. Its times follow from its models'."""
+
+    name: str
+    detector: str
+    crops: dict[str, Annotated[int, Field(ge=1, le=MOST_CROPS)]]  # by model, the number that is taken as typical
+    deadline_ms: Positive | None = None  # where one was set
+
+
 class Profile(Part):
     version: Literal[1] = 1
     created: AwareDatetime
@@ -121,6 +159,7 @@ class Profile(Part):
     idle_w: Positive | None = None  # of the whole module
     hottest_c: FiniteFloat | None = None
     origin: Origin | None = None
+    pipelines: tuple[PipelineProfile, ...] = ()
 
     @model_validator(mode="after")
     def _labels_are_known(self) -> "Profile":
@@ -128,7 +167,17 @@ class Profile(Part):
         used.update(label for entry in self.together for label in entry.beside)
         if unknown := used - {entry.label for entry in self.replicas}:
             raise ValueError(f"{min(unknown)} is not among the replicas")
+        models = {entry.model for entry in self.replicas if not entry.segment_of}
+        named = {entry.whole_model for entry in self.replicas}
+        named.update(model for each in self.pipelines for model in (each.detector, *each.crops))
+        if unknown := named - models:
+            raise ValueError(f"the model {min(unknown)} has no replica")
         return self
+
+    def later_segments(self, first: ReplicaProfile) -> list[ReplicaProfile]:
+        """That a request goes on to from this replica: on its own DLA core, or on the GPU."""
+        devices = (first.device, "gpu") if first.device.startswith("dla") else ()
+        return [entry for entry in self.replicas if entry.segment_of == first.model and entry.device in devices]
 
     @property
     def was_throttled(self) -> bool | None:
@@ -158,9 +207,9 @@ class Profile(Part):
         )
 
     def has_measured(self, placed: "Placed") -> bool:
-        """Whether it holds this very build on this device."""
-        key = self.engine_keys().get(_label(placed))
-        return key is not None and key in (placed.artifact.key, placed.artifact.first_release_key)
+        """Whether it holds this very build on this device, or the same without batches."""
+        key, artifact = self.engine_keys().get(_label(placed)), placed.artifact
+        return key is not None and key in (artifact.key, artifact.first_release_key, artifact.unbatched_key)
 
     def engine_keys(self) -> dict[str, str]:
         return {entry.label: entry.engine_key for entry in self.replicas}
@@ -170,13 +219,18 @@ class Profile(Part):
 
 
 def _solo_cost(entry: ReplicaProfile) -> SoloCost:
+    run_s = {1: entry.alone.mean_ms.value / 1000} | {b.inputs: b.timing.mean_ms.value / 1000 for b in entry.batches}
+    gbps = {1: entry.demand_gbps} | {batch.inputs: batch.demand_gbps for batch in entry.batches}
     return SoloCost(
-        run_s=entry.alone.mean_ms.value / 1000,
+        run_s=run_s[1],
         demand_gbps=entry.demand_gbps,
         prepare_s=entry.prepare_ms / 1000,
         megapixels=entry.megapixels or SoloCost.megapixels,
         finish_s=entry.finish_ms / 1000,
         host_bytes=entry.host_bytes,
+        batch_s=times_by_count(run_s) if entry.batches else (),
+        batch_gbps=by_count(gbps) if entry.batches else (),
+        crop_s=None if entry.crop_ms is None else entry.crop_ms / 1000,
     )
 
 

@@ -3,16 +3,13 @@
 import math
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from engines.core.errors import AbreastError
 from service.cli.options import ConfigArgument, JsonOption, ModelOption, notes, print_json, results
 from service.common.writing import check_output, why_unwritable
-
-if TYPE_CHECKING:
-    from service.models.profiles import Interval, Profile
 
 
 def command(
@@ -26,6 +23,7 @@ def command(
         typer.Option(metavar="NAME=N", help="A model's serving rate, in requests a second.  [default: 30]"),
     ] = None,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="A typical frame, to time decoding on.")] = None,
+    crops: Annotated[int, typer.Option(min=1, help="A frame's typical number of crops, for pipelines' times.")] = 8,
     as_json: JsonOption = False,
 ) -> None:
     """Measure each model alone, beside the others and beside memory load.
@@ -40,10 +38,11 @@ def command(
     from service.config.loading import read_config
     from service.models.origin import origin_of
     from service.models.placement import place
-    from service.models.profiles import profile_path
+    from service.models.profiles import PipelineProfile, profile_path
     from service.models.selection import with_models
     from service.tools.profiler.measurement import Method
     from service.tools.profiler.profile_run import profile_placements
+    from service.tools.profiler.summary import print_summary
 
     if not 0 < seconds <= 86_400:
         raise AbreastError(f"--seconds is {seconds:g}. Give a time above 0 and up to 86400.")
@@ -57,12 +56,22 @@ def command(
     placements = place(settings)
     with progress_bar() as progress:
         profile = profile_placements(placements, method, frame, settings.server.device_timeout_s, progress)
-    profile = profile.model_copy(update={"origin": origin_of(config, model, written, settings)})
+    pipelines = tuple(
+        PipelineProfile(
+            name=name,
+            detector=pipeline.detector,
+            crops={each.model: min(crops, each.max_count) for each in pipeline.crops},
+            deadline_ms=pipeline.deadline_ms,
+        )
+        for name, pipeline in settings.pipelines.items()
+    )
+    origin = origin_of(config, model, written, settings)
+    profile = profile.model_copy(update={"origin": origin, "pipelines": pipelines})
 
     if as_json:  # before saving, so that a full disk does not cost the measurement
         print_json(profile.model_dump(mode="json"))
     else:
-        _print_summary(profile)
+        print_summary(profile, results)
     if out is not None:
         profile.save(out)
         notes.print(f"Wrote {out}.", soft_wrap=True)
@@ -115,41 +124,3 @@ def _parse_rate(flag: str, models: Collection[str]) -> tuple[str, float]:
     if name not in models:
         raise AbreastError(f"--rate: no model is named {name!r}. {suggest(name, models)}.")
     return name, rate
-
-
-def _print_summary(profile: "Profile") -> None:
-    from rich.table import Table
-
-    from service.models.profiles import RunTimes
-
-    def row(condition: str, timing: RunTimes, slowdown: "Interval | None" = None) -> None:
-        factor = f"{slowdown.value:.2f}x ({slowdown.low:.2f} to {slowdown.high:.2f})" if slowdown else ""
-        table.add_row(
-            condition, *(f"{each.value:.2f}" for each in (timing.mean_ms, timing.p50_ms, timing.p99_ms)), factor
-        )
-
-    for entry in profile.replicas:
-        source = "by the counter" if entry.demand_source == "counter" else "by estimate"
-        results.print(f"{entry.label} in {entry.precision.upper()} on {entry.hardware}", style="bold")
-        results.print(
-            f"Draws {entry.demand_gbps:.1f} GB/s {source}; "
-            f"{entry.prepare_ms:.2f} ms to prepare and {entry.finish_ms:.2f} ms to finish."
-            + (f" A run takes {entry.energy_mj:.3g} mJ above idle." if entry.energy_mj else "")
-        )
-        table = Table(box=None)
-        for heading in ("", "mean ms", "p50 ms", "p99 ms", "slowdown (95% interval)"):
-            table.add_column(heading, justify="right" if heading else "left", overflow="fold")
-        row("alone", entry.alone)
-        row(f"alone at {entry.rate_per_s:.3g} a second", entry.paced)
-        conditions = [
-            *((f"beside {' + '.join(mix.beside)}", mix) for mix in profile.together),
-            *(("beside compute only", control) for control in profile.controls),
-            *((f"beside {point.outside_gbps:.1f} GB/s", point) for point in profile.loads),
-        ]
-        for condition, slowed in conditions:
-            if slowed.victim == entry.label:
-                row(condition, slowed.timing, slowed.slowdown)
-        results.print(table, "")
-    results.print(f"Sustainable peak: {profile.peak.gbps:.1f} GB/s ({profile.peak.source}). Load: {profile.generator}.")
-    for note in profile.notes:
-        results.print(note)

@@ -1,5 +1,6 @@
 """The process behind a ProcessExecutor."""
 
+import statistics
 import threading
 import time
 from collections.abc import Sequence
@@ -7,23 +8,27 @@ from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import numpy as np
+
+from engines.builds.batch_times import run_sizes, time_batches
 from engines.builds.loading import open_engine
-from engines.core.engine import Engine
+from engines.core.engine import Engine, Slot
 from engines.core.errors import AbreastError
-from engines.core.payloads import EncodedImage, Options
+from engines.core.payloads import EncodedImage, Options, RawFrame
 from engines.images.memory import keep_large_buffers
 from engines.tasks.processor import Processor
 from engines.tasks.warm_up import sample_payload, time_stages
-from service.admission.interface import deadline_of
-from service.models.estimates import host_bytes
 from service.models.placement import Placement
+from service.models.stages import has_own_engine
 from service.processes.channel import Channel
 from service.telemetry.board import Board
 from service.telemetry.hardware import describe_hardware
-from service.tools.profiler.executors import LoadedReplica, RunSpan
+from service.tools.profiler.executors import RunSpan
+from service.tools.profiler.replicas import WarmUp
 
 DEVICE_TIMEOUT_S = 10.0
 TIMED_RUNS, TIMING_BUDGET_S = 15, 1.5
+CROP_SIDE = 128
 
 
 def main(channel: Channel) -> None:
@@ -31,19 +36,24 @@ def main(channel: Channel) -> None:
     keep_large_buffers()  # as a lane does
     try:
         with ExitStack() as stack:
+            own = [placed for placed in placements if has_own_engine(placed)]
             engines = {
                 placed.name: stack.enter_context(
                     open_engine(placed.artifact, placed.device, timeout_s=timeout_s or DEVICE_TIMEOUT_S)
                 )
-                for placed in placements
+                for placed in own
             }
-            channel.send([_warm_up(placed, engines[placed.name], board, image) for placed in placements])
-            _obey(channel, engines)
+            channel.send({placed.replica: _warm_up(placed, engines[placed.name], board, image) for placed in own})
+            work = {name: (engine, 0) for name, engine in engines.items()}
+            for placed in (placed for placed in placements if not has_own_engine(placed)):
+                work[placed.name] = (engines[placed.whole.name], placed.segment)
+            _obey(channel, work)
     except AbreastError as error:
         channel.send(error)
 
 
-def _obey(channel: Channel, engines: dict[str, Engine]) -> None:
+def _obey(channel: Channel, work: dict[str, tuple[Engine, int]]) -> None:
+    """`work` has the engine and the segment of each model."""
     commands: SimpleQueue[Sequence[Any]] = SimpleQueue()
 
     def listen() -> None:
@@ -53,18 +63,24 @@ def _obey(channel: Channel, engines: dict[str, Engine]) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while (command := commands.get())[0] == "start":
-        runs, ending = _repeat(engines[command[1]], command[2], commands)
+        _, model, period_s, inputs = command
+        engine, segment = work[model]
+        engine.slots[0].segment = segment
+        runs, ending = _repeat(engine, engine.slots[:inputs], period_s, commands)
         if ending == "close":
             return
         channel.send(runs)
 
 
-def _repeat(engine: Engine, period_s: float, commands: "SimpleQueue[Sequence[Any]]") -> tuple[list[RunSpan], str]:
-    """Runs the loaded slot until the next command, and gives that too."""
-    slot, runs = engine.slots[0], []
+def _repeat(
+    engine: Engine, slots: Sequence[Slot], period_s: float, commands: "SimpleQueue[Sequence[Any]]"
+) -> tuple[list[RunSpan], str]:
+    """Runs the loaded slots until the next command, and gives that too."""
+    runs = []
     while True:
         started = time.monotonic()
-        engine.run(slot)
+        engine.submit_batch(slots)
+        engine.wait(slots[0])
         ended = time.monotonic()
         runs.append(RunSpan(started, ended))
         if period_s or not commands.empty():
@@ -72,29 +88,25 @@ def _repeat(engine: Engine, period_s: float, commands: "SimpleQueue[Sequence[Any
                 return runs, commands.get(timeout=max(0.0, started + period_s - ended))[0]
 
 
-def _warm_up(placed: Placement, engine: Engine, board: Board, image: bytes | None) -> LoadedReplica:
-    """Leaves the sample in the engine's slot."""
+def _warm_up(placed: Placement, engine: Engine, board: Board, image: bytes | None) -> WarmUp:
+    """Leaves the sample in the engine's slots."""
     plan, processor = placed.artifact.plan, Processor(placed.artifact, reduced_decode=placed.config.reduced_decode)
     payload = EncodedImage(image) if image is not None and plan.image is not None else sample_payload(plan)
-    processor.run(engine, payload, Options())  # a first run is slow, and says nothing of the next
-    prepare_s, run_s, finish_s, megapixels = time_stages(processor, engine, payload, TIMED_RUNS, TIMING_BUDGET_S)[:4]
+    crop_s = None if plan.image is None else _time_crop(processor, engine.slots[0])
+    time_stages(processor, engine, payload, 1, TIMING_BUDGET_S)  # a first run is slow, and says nothing of the next
+    times = time_stages(processor, engine, payload, TIMED_RUNS, TIMING_BUDGET_S)._replace(batch_s=time_batches(engine))
     hardware = describe_hardware(placed.device, board, _gpu_name() if placed.device.kind == "gpu" else None)
-    return LoadedReplica(
-        model=placed.name,
-        device=str(placed.device),
-        hardware=hardware.name,
-        stand_in=hardware.stand_in,
-        engine_key=placed.artifact.key,
-        precision=plan.precision,
-        run_s=run_s,
-        traffic_bytes=plan.traffic_bytes,
-        deadline_ms=1000 * deadline_of(placed.config.deadline_ms, run_s),
-        priority=placed.config.priority,
-        prepare_s=prepare_s,
-        finish_s=finish_s,
-        megapixels=megapixels,
-        host_bytes=host_bytes(plan, megapixels),
-    )
+    return WarmUp(times, crop_s, run_sizes(engine)[1:], hardware.name, hardware.stand_in)
+
+
+def _time_crop(processor: Processor, slot: Slot) -> float:
+    """A crop is pixels that are decoded already."""
+    crop, times = RawFrame(np.random.default_rng(0).bytes(3 * CROP_SIDE**2), CROP_SIDE, CROP_SIDE, "rgb"), []
+    for _ in range(TIMED_RUNS):
+        began = time.monotonic()
+        processor.load(processor.prepare(crop), slot, Options())
+        times.append(time.monotonic() - began)
+    return statistics.median(times)
 
 
 def _gpu_name() -> str | None:

@@ -32,6 +32,10 @@ class LoadedReplica:
     finish_s: float = 0.0
     megapixels: float = 0.0
     host_bytes: float = 0.0
+    crop_s: float | None = None
+    batch_s: tuple[tuple[int, float], ...] = ()  # each size of run above one, with its time in the warm-up
+    weight_bytes: float = 0.0  # the part of the traffic that a batch has only once
+    segment_of: str | None = None  # the model, for a later segment
 
     @property
     def label(self) -> str:
@@ -44,7 +48,7 @@ class Executor(Protocol):
     @property
     def replicas(self) -> Sequence[LoadedReplica]: ...
 
-    def start(self, model: str, period_s: float) -> None:
+    def start(self, model: str, period_s: float, inputs: int = 1) -> None:
         """Runs the model over and over in the background, with no host work between; back to back at period 0."""
 
     def stop(self) -> Sequence[RunSpan]:

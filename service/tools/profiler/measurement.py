@@ -13,7 +13,7 @@ from service.models.profiles import Interval, Peak, Profile, ReplicaProfile, Run
 from service.telemetry.board import Board
 from service.telemetry.heat import Heat
 from service.tools.profiler import intervals
-from service.tools.profiler.demand import Metered, meter_demand, metered_trials, sustainable_peak
+from service.tools.profiler.demand import Metered, describe_batches, meter_demand, metered_trials, sustainable_peak
 from service.tools.profiler.energy import PowerReadings, meter_power
 from service.tools.profiler.executors import Executor, Generator, LoadedReplica
 from service.tools.profiler.intervals import rounded
@@ -21,6 +21,7 @@ from service.tools.profiler.trials import TimedTrial, Timer, Trial, TrialRunner,
 
 DEFAULT_RATE = 30.0  # a camera's
 GENERATOR_SHARE = 0.25  # of a trial's time, for the generator alone at each level
+BATCH_SHARE = 0.25  # likewise for each size of batch, which needs no slowdown
 METER_SHARE, METER_HOLD_S = 0.25, 2.5  # the counter's part of the whole time, and what it needs for each reading
 FEW_RUNS = 100
 
@@ -64,7 +65,8 @@ def measure_profile(
     paced = {replica: Trial((replica,), period_s=_period_s(replica, method)) for replica in replicas}
     trials = [Trial((replica,), level) for replica in replicas for level in (None, 0.0, *method.levels)]
     trials += [*paced.values(), *mixes(executors)]
-    shares = len(trials) + GENERATOR_SHARE * (len(method.levels) + 1)
+    batches = [Trial((replica,), inputs=size) for replica in replicas for size, _ in replica.batch_s]
+    shares = len(trials) + BATCH_SHARE * len(batches) + GENERATOR_SHARE * (len(method.levels) + 1)
     trial_s = max(method.seconds - (timer.monotonic() - began), method.seconds / 2) / (method.repeats * shares)
 
     timed: dict[Trial, list[TimedTrial]] = defaultdict(list)
@@ -75,6 +77,9 @@ def measure_profile(
         for done, trial in enumerate(order.sample(trials, len(trials))):
             announce(trial, (repeat + done / shares) / method.repeats)
             timed[trial].append(runner.time_runs(trial, trial_s))
+        for done, trial in enumerate(order.sample(batches, len(batches))):
+            announce(trial, (repeat + (len(trials) + BATCH_SHARE * done) / shares) / method.repeats)
+            timed[trial].append(runner.time_runs(trial, BATCH_SHARE * trial_s))
         for level in method.levels:
             generated[level].append(runner.generated_gbps(level, GENERATOR_SHARE * trial_s))
         peaks.append(generator.peak_gbps(GENERATOR_SHARE * trial_s))
@@ -124,8 +129,8 @@ def measure_profile(
 
 def _period_s(replica: LoadedReplica, method: Method) -> float:
     """A rate that the model cannot hold would only repeat the trial of back to back."""
-    if replica.model in method.rates:
-        return max(1 / method.rates[replica.model], replica.run_s)
+    if rate := method.rates.get(replica.segment_of or replica.model):
+        return max(1 / rate, replica.run_s)
     return max(1 / DEFAULT_RATE, 2 * replica.run_s)
 
 
@@ -157,6 +162,7 @@ def _replica(
 ) -> ReplicaProfile:
     alone = _timing(replica, timed[Trial((replica,))])
     estimate_gbps = min(replica.traffic_bytes / alone.mean_ms.value / 1e6, peak.gbps)
+    batches = {size: _timing(replica, timed[Trial((replica,), inputs=size)]) for size, _ in replica.batch_s}
     return ReplicaProfile(
         model=replica.model,
         device=replica.device,
@@ -177,6 +183,9 @@ def _replica(
         demand_source="counter" if replica in metered.demands else "estimate",
         power_w=power.power_w.get(replica),
         energy_mj=power.energy_mj.get(replica),
+        crop_ms=None if replica.crop_s is None else rounded(1000 * replica.crop_s),
+        batches=tuple(describe_batches(replica, {1: alone, **batches}, metered, peak)),
+        segment_of=replica.segment_of,
     )
 
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from engines.core.errors import AbreastError
+from service.admission.interface import Replica
 from service.models.placement import Placement
 from service.processes.child import ChildLost, ChildProcess
 from service.telemetry.board import Board
 from service.tools.profiler.executors import LoadedReplica, RunSpan
+from service.tools.profiler.replicas import WarmUp
 
 LOADING_TIMEOUT_S = 300.0
 STOPPING_TIMEOUT_S = 20.0  # and twenty runs
@@ -15,7 +17,9 @@ CLOSING_TIMEOUT_S = 3.0
 
 
 class ProcessExecutor:
-    """Takes the placements of one device, and times `prepare` and `finish` on `image` where one is given."""
+    """Takes the placements of one device, with their segments. It times `prepare` and `finish` on `image`, if given."""
+
+    replicas: Sequence[LoadedReplica] = ()  # for its owner to set: a model in segments needs other devices' times
 
     def __init__(
         self, placements: Sequence[Placement], board: Board, image: bytes | None, device_timeout_s: float | None
@@ -24,17 +28,18 @@ class ProcessExecutor:
         self._child = ChildProcess("service.tools.profiler.executor_child")
         try:
             self._child.send((placements, board, image, device_timeout_s))
-            self.replicas: Sequence[LoadedReplica] = self._receive(LOADING_TIMEOUT_S)
+            self.warm_ups: dict[Replica, WarmUp] = self._receive(LOADING_TIMEOUT_S)
         except BaseException:
             self.close()
             raise
 
-    def start(self, model: str, period_s: float) -> None:
-        self._child.send(("start", model, period_s))
+    def start(self, model: str, period_s: float, inputs: int = 1) -> None:
+        self._child.send(("start", model, period_s, inputs))
 
     def stop(self) -> Sequence[RunSpan]:
         self._child.send(("stop",))
-        runs: list[RunSpan] = self._receive(STOPPING_TIMEOUT_S + 20 * max(replica.run_s for replica in self.replicas))
+        longest_s = max(max((each.times.total_s, *each.times.batch_s)) for each in self.warm_ups.values())
+        runs: list[RunSpan] = self._receive(STOPPING_TIMEOUT_S + 20 * longest_s)
         return runs
 
     def close(self) -> None:

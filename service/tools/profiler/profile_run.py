@@ -6,11 +6,13 @@ from contextlib import ExitStack, closing
 from service.common.progress import ShareProgress
 from service.models.placement import Placement
 from service.models.profiles import Profile
+from service.models.stages import with_segments
 from service.telemetry.board import read_board, read_heat
 from service.telemetry.memory_load import MemoryLoad
 from service.tools.profiler.cpu_generator import CpuGenerator
 from service.tools.profiler.measurement import Method, measure_profile
 from service.tools.profiler.process_executor import ProcessExecutor
+from service.tools.profiler.replicas import describe_replicas
 
 
 def profile_placements(
@@ -23,15 +25,19 @@ def profile_placements(
     board = read_board()
     with ExitStack() as stack:
         load = stack.enter_context(MemoryLoad(board))
-        executors = []
-        for device in dict.fromkeys(placed.device for placed in placements):  # in turn: each times its host stages
+        executors, segments = {}, with_segments(placements)
+        for device in dict.fromkeys(str(placed.device) for placed in segments):  # in turn: each times its host stages
             progress(0.0, f"loading {device}")
-            own = [placed for placed in placements if placed.device == device]
-            executors.append(stack.enter_context(closing(ProcessExecutor(own, board, image, device_timeout_s))))
+            own = [placed for placed in segments if str(placed.device) == device]
+            executors[device] = stack.enter_context(closing(ProcessExecutor(own, board, image, device_timeout_s)))
+        warm_ups = {replica: each for executor in executors.values() for replica, each in executor.warm_ups.items()}
+        replicas = describe_replicas(placements, warm_ups)
+        for device, executor in executors.items():
+            executor.replicas = [replica for replica in replicas if replica.device == device]
         generator = stack.enter_context(closing(CpuGenerator()))
         counter = (lambda: load.read().gbps) if board.is_jetson else None
         profile = measure_profile(
-            executors, generator, board, method, counter=counter, read_heat=read_heat, progress=progress
+            list(executors.values()), generator, board, method, counter=counter, read_heat=read_heat, progress=progress
         )
     notes = []
     if any(entry.device == "gpu" and not entry.stand_in for entry in profile.replicas) and not board.is_jetson:

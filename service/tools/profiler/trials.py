@@ -28,12 +28,15 @@ class Trial(NamedTuple):
     replicas: tuple[LoadedReplica, ...] = ()  # on different devices
     level: float | None = None  # of the generator
     period_s: float = 0.0
+    inputs: int = 1  # of each run
 
     def __str__(self) -> str:
         names = " + ".join(replica.label for replica in self.replicas)
         if self.level is not None:
             load = f"{self.level:.0%} memory load" if self.level else "the compute-only control"
             return f"{names} beside {load}" if names else load
+        if self.inputs > 1:
+            return f"{names} in batches of {self.inputs}"
         if self.period_s:
             return f"{names} at {1 / self.period_s:.3g} a second"
         return names if len(self.replicas) > 1 else f"{names} alone"
@@ -41,7 +44,8 @@ class Trial(NamedTuple):
     @property
     def shortest_s(self) -> float:
         """Long enough to hold a whole run of each model."""
-        return 3 * max((max(replica.run_s, self.period_s) for replica in self.replicas), default=0.0)
+        runs_s = (dict(replica.batch_s).get(self.inputs, replica.run_s) for replica in self.replicas)
+        return 3 * max((max(run_s, self.period_s) for run_s in runs_s), default=0.0)
 
 
 @dataclass
@@ -124,7 +128,7 @@ class TrialRunner:
             self._generator.start(trial.level)
         try:
             for replica in trial.replicas:
-                self._executors[replica].start(replica.model, trial.period_s)
+                self._executors[replica].start(replica.model, trial.period_s, trial.inputs)
             yield result
             result.runs = {replica: self._executors[replica].stop() for replica in trial.replicas}
         finally:

@@ -19,11 +19,11 @@ class Advice(Part):
     command: str | None = None
 
 
-def model_tables(tables: Mapping[str, Mapping[str, object]]) -> str:
+def model_tables(tables: Mapping[str, Mapping[str, object]], section: str = "models") -> str:
     blocks = []
     for name, keys in tables.items():
         quoted = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-        blocks.append("\n".join([f"[models.{quoted}]", *(f"{key} = {_toml(value)}" for key, value in keys.items())]))
+        blocks.append("\n".join([f"[{section}.{quoted}]", *(f"{key} = {_toml(value)}" for key, value in keys.items())]))
     return "\n\n".join(blocks)
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from service.admission.interface import POLICIES, Policy, ScheduledModel
@@ -11,6 +12,7 @@ from service.models.profiles import Part
 from service.tools.report.figures import Figures, ReplicaFigures
 from service.tools.report.words import number, round_down, setting
 from service.tools.simulator.capacity import USABLE_CORE_SHARE, cores_needed
+from service.tools.simulator.routes import route_of
 from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import AS_THE_SERVER, Arrivals, World
 
@@ -82,21 +84,24 @@ class _Search:
         self._estimates = figures.profile.estimates()
         self._cores = USABLE_CORE_SHARE * (figures.profile.cpu_cores or math.inf)
         self.models: dict[str, list[ReplicaFigures]] = {}
-        for entry in sorted(figures.replicas, key=lambda entry: (entry.priority, entry.deadline_ms)):
+        for entry in sorted(figures.requests, key=lambda entry: (entry.priority, entry.deadline_ms)):
             self.models.setdefault(entry.model, []).append(entry)
         self._lead = next(iter(self.models))
-        self.alone = {
-            name: sum(1000 / entry.alone.mean_ms.value for entry in entries) for name, entries in self.models.items()
-        }
+        self.alone = {name: _alone_per_s(entries) for name, entries in self.models.items()}
         spread = max(entry.alone.p99_ms.value / entry.alone.p50_ms.value for entry in self.models[self._lead])
         self.noise = min(max(math.log(spread) / P99_IN_DEVIATIONS, 0.01), 0.2)
         self._round_s = sum(max(map(_slowest_run_s, entries)) for entries in self.models.values())
-        self._scheduled = [self._scheduled_model(entries) for entries in self.models.values()]
+        self._scheduled = [each for entries in self.models.values() for each in self._scheduled_models(entries)]
+        self._routes = [
+            route_of(each.name, each.name, (), self._estimates.solo, each.deadline_s, each.priority)
+            for each in self._scheduled
+            if any(entry.later for entry in self.models.get(each.name, ()))
+        ]
         self._requests = LEAST_ROUNDS * self._round_s * sum(self.alone.values())
 
     def obstacle(self) -> str | None:
         for name, entries in self.models.items():
-            needed_ms = min(entry.prepare_ms + entry.alone.mean_ms.value + entry.finish_ms for entry in entries)
+            needed_ms = min(entry.host_ms + sum(job.alone.mean_ms.value for job in entry.jobs) for entry in entries)
             if needed_ms > (deadline_ms := entries[0].deadline_ms):
                 return (
                     f"No rate can be held: {name} needs {number(needed_ms)} ms even alone, "
@@ -142,21 +147,45 @@ class _Search:
         arrivals = {name: Arrivals("periodic", rate) for name, rate in rates.items()}
         settings = replace(AS_THE_SERVER, policy=policy)
         world = World(self._scheduled, self._estimates, self._estimates, arrivals, self._seconds(rates), settings)
+        world = replace(world, staged=self._routes)
         if cores_needed(world) > self._cores:
             return False
         outcome = simulate(replace(world, noise=self.noise, meter=False))
         return all(model.on_time_share >= ON_TIME for model in outcome.models.values())
 
-    def _scheduled_model(self, entries: list[ReplicaFigures]) -> ScheduledModel:
-        """A long deadline is cut, or a queue that grows without end would pass for the length of a simulation."""
+    def _scheduled_models(self, entries: list[ReplicaFigures]) -> Iterator[ScheduledModel]:
+        """One for each segment.
+
+        A long deadline is cut, or a queue that grows without end would pass for the length of a simulation.
+        """
         first = entries[0]
         deadline_s = min(first.deadline_ms / 1000, _host_s(entries) + LONGEST_WAIT_ROUNDS * self._round_s)
-        return ScheduledModel(first.model, tuple(entry.device for entry in entries), deadline_s, first.priority)
+        jobs = [job for entry in entries for job in entry.jobs]
+        for name in dict.fromkeys(job.model for job in jobs):
+            devices = tuple(dict.fromkeys(job.device for job in jobs if job.model == name))
+            yield ScheduledModel(name, devices, deadline_s, first.priority)
+
+
+def _alone_per_s(entries: list[ReplicaFigures]) -> float:
+    """In single runs. Each replica in turn takes what the devices of its segments have left."""
+    left_ms: defaultdict[str, float] = defaultdict(lambda: 1000.0)
+    total = 0.0
+    for entry in entries:
+        needed_ms: defaultdict[str, float] = defaultdict(float)
+        for job in entry.jobs:
+            needed_ms[job.device] += job.alone.mean_ms.value
+        rate = min(left_ms[device] / each for device, each in needed_ms.items())
+        left_ms.update({device: left_ms[device] - rate * each for device, each in needed_ms.items()})
+        total += rate
+    return total
 
 
 def _host_s(entries: list[ReplicaFigures]) -> float:
-    return max(entry.prepare_ms + entry.finish_ms for entry in entries) / 1000
+    return max(entry.host_ms for entry in entries) / 1000
 
 
 def _slowest_run_s(entry: ReplicaFigures) -> float:
-    return entry.alone.mean_ms.value / 1000 * (max(1.0, entry.worst.slowdown.value) if entry.worst else 1.0)
+    slowed_ms = (
+        job.alone.mean_ms.value * (max(1.0, job.worst.slowdown.value) if job.worst else 1.0) for job in entry.jobs
+    )
+    return sum(slowed_ms) / 1000

@@ -3,9 +3,12 @@
 from typing import Literal, TypeVar
 
 import numpy as np
+from pydantic import Field
 
 from service.admission.priors import SlowdownPriors
-from service.models.profiles import Interval, Part, Profile, ReplicaProfile, Slowed, Together, UnderLoad
+from service.models.profiles import Batch, Interval, Part, Profile, ReplicaProfile, Slowed, Together, UnderLoad
+from service.models.stages import segment_name
+from service.tools.profiler.chains import PipelineTimes, pipeline_times
 from service.tools.profiler.intervals import rounded
 from service.tools.report.evidence import dram_share, is_noisy, verdict, was_throttled
 
@@ -17,9 +20,16 @@ CURVE_POINTS = 41
 
 
 def display_name(label: str, labels: list[str]) -> str:
-    """The model's name, with the device only where the model is on several."""
+    """The model's name, with the device only where the model is on several. A first segment is called one."""
     model, _, device = label.rpartition("@")
-    return model if sum(other.rpartition("@")[0] == model for other in labels) == 1 else f"{model} on {device}"
+    models = [other.rpartition("@")[0] for other in labels]
+    is_first = device.startswith("dla") and any(other.startswith(segment_prefix(model)) for other in models)
+    name = segment_name(model, 0) if is_first else model
+    return name if models.count(model) == 1 else f"{name} on {device}"
+
+
+def segment_prefix(model: str) -> str:
+    return segment_name(model, 0).removesuffix("1)")
 
 
 class Cause(Part):
@@ -41,6 +51,7 @@ class ReplicaFigures(ReplicaProfile):
     load_dram_share: float | None  # of the slowdown at the heaviest load; None if there is none, or no telling
     cause: Cause | None
     cause_unknown: Literal["noise", "throttling"] | None = None  # why a slowdown with loads and a control has no cause
+    later: tuple["ReplicaFigures", ...] = Field((), exclude=True)  # the segments that follow a model's first
 
     @property
     def harmed(self) -> Together | None:
@@ -59,14 +70,42 @@ class ReplicaFigures(ReplicaProfile):
         return "measured" if self.demand_source == "counter" else "estimated"
 
     @property
+    def title(self) -> str:
+        return segment_name(self.model, 0) if self.later else self.model
+
+    @property
+    def request_name(self) -> str:
+        return self.name.replace(self.title, self.model, 1)
+
+    @property
+    def jobs(self) -> tuple["ReplicaFigures", ...]:
+        """Of a request that begins here."""
+        return (self, *self.later)
+
+    @property
+    def host_ms(self) -> float:
+        return sum(job.prepare_ms + job.finish_ms for job in self.jobs)
+
+    @property
+    def together_p99_ms(self) -> float:
+        return max(self.alone_p99_ms, self.harmed.timing.p99_ms.value if self.harmed else 0.0)
+
+    @property
     def alone_latency_ms(self) -> float:
-        """Of a request at the 99th percentile, with no wait."""
-        return self.prepare_ms + max(self.alone.p99_ms.value, self.paced.p99_ms.value) + self.finish_ms
+        """Of a request with each run at its 99th percentile, and no wait."""
+        return self.host_ms + sum(job.alone_p99_ms for job in self.jobs)
 
     @property
     def together_latency_ms(self) -> float:
-        run_ms = self.harmed.timing.p99_ms.value if self.harmed else 0.0
-        return max(self.alone_latency_ms, self.prepare_ms + run_ms + self.finish_ms)
+        return self.host_ms + sum(job.together_p99_ms for job in self.jobs)
+
+    @property
+    def longest_run_ms(self) -> float:
+        """For which it can keep its device from another model."""
+        return max((self.together_p99_ms, *(batch.timing.p99_ms.value for batch in self.batches)))
+
+    def batch_gain(self, batch: Batch) -> float:
+        return batch.inputs_per_s / self.runs_per_s
 
 
 class MixThroughput(Part):
@@ -86,6 +125,12 @@ class Figures(Part):
     peak_gbps: float  # the profile's, or a load that was above it
     drawing: tuple[str, ...]  # the hungriest replica of each device that draws on the shared memory
     demand_gbps: float  # of those, summed
+    pipelines: tuple[PipelineTimes, ...] = ()
+
+    @property
+    def requests(self) -> list[ReplicaFigures]:
+        """The replicas at which a request begins."""
+        return [entry for entry in self.replicas if not entry.segment_of]
 
     def __getitem__(self, label: str) -> ReplicaFigures:
         return next(entry for entry in self.replicas if entry.label == label)
@@ -95,15 +140,15 @@ class Figures(Part):
 
     def mates(self, entry: ReplicaFigures) -> list[ReplicaFigures]:
         """The other models on its device."""
-        return [other for other in self.replicas if other.device == entry.device and other is not entry]
+        return [x for x in self.replicas if x.device == entry.device and x.whole_model != entry.whole_model]
 
     def mix(self, victim: str, beside: tuple[str, ...]) -> Together | None:
         return next((mix for mix in self[victim].together if set(mix.beside) == set(beside)), None)
 
     def busy_latency_ms(self, entry: ReplicaFigures) -> float:
-        """With a wait for one run of another model on the same device, which nothing can interrupt."""
-        waits = [mate.together_latency_ms - mate.prepare_ms - mate.finish_ms for mate in self.mates(entry)]
-        return entry.together_latency_ms + max(waits, default=0.0)
+        """With a wait before each run for one of another model on the same device, which nothing can interrupt."""
+        waits = (max((mate.longest_run_ms for mate in self.mates(job)), default=0.0) for job in entry.jobs)
+        return entry.together_latency_ms + sum(waits)
 
     @property
     def victims(self) -> list[tuple[ReplicaFigures, Together]]:
@@ -129,7 +174,11 @@ def work_out(profile: Profile) -> Figures:
     by_demand = sorted(profile.replicas, key=lambda entry: entry.demand_gbps)
     hungriest = {entry.device: entry for entry in by_demand if not _has_own_memory(profile, entry)}
     drawing = [entry for entry in profile.replicas if hungriest.get(entry.device) is entry]
-    replicas = tuple(_replica_figures(profile, entry, priors) for entry in profile.replicas)
+    own = {entry.label: _replica_figures(profile, entry, priors) for entry in profile.replicas}
+    replicas = tuple(
+        entry.model_copy(update={"later": tuple(own[each.label] for each in profile.later_segments(entry))})
+        for entry in own.values()
+    )
     mixes = _mixes(replicas)
     return Figures(
         profile=profile,
@@ -139,6 +188,7 @@ def work_out(profile: Profile) -> Figures:
         peak_gbps=max([profile.peak.gbps, *(load.outside_gbps for load in profile.loads)]),
         drawing=tuple(entry.label for entry in drawing),
         demand_gbps=rounded(sum(entry.demand_gbps for entry in drawing)),
+        pipelines=tuple(pipeline_times(profile, pipeline) for pipeline in profile.pipelines),
     )
 
 

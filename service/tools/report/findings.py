@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from service.admission.interface import Policy
 from service.models.profiles import Part, Together
+from service.tools.profiler.chains import PipelineTimes
 from service.tools.report.capacity import ON_TIME, Capacity
 from service.tools.report.evidence import LEAST_RUNS, judge, verdict, was_throttled
 from service.tools.report.figures import WORTH_ACTING, Basis, Figures, ReplicaFigures
-from service.tools.report.words import bandwidth, factor, listed, longer, number, percent, setting
+from service.tools.report.words import bandwidth, counted, factor, listed, longer, number, percent, setting
 
 NO_CONTENTION = "No contention beyond noise"
 TOO_NOISY = "Too noisy to tell"
@@ -47,6 +49,10 @@ def profile_findings(figures: Figures, capacity: Capacity | None) -> Iterator[Co
     if not figures.victims:
         yield from _under_load(figures)
     if text := " ".join(_deadlines(figures)):
+        yield Conclusion(text=text, basis="estimated")
+    if text := " ".join(_batches(figures)):
+        yield Conclusion(text=text, basis="measured")
+    if text := " ".join(_pipelines(figures)):
         yield Conclusion(text=text, basis="estimated")
     if capacity is not None and capacity.rows:
         yield Conclusion(
@@ -133,7 +139,7 @@ def _throttling(figures: Figures) -> Iterator[Conclusion]:
 
 def _energy(figures: Figures) -> Iterator[str]:
     runs = [
-        f"{number(entry.energy_mj)} mJ for {entry.model} on {entry.device}"
+        f"{number(entry.energy_mj)} mJ for {entry.title} on {entry.device}"
         for entry in figures.replicas
         if entry.energy_mj
     ]
@@ -172,18 +178,44 @@ def _cause(figures: Figures, entry: ReplicaFigures, mix: Together) -> Iterator[C
 
 
 def _deadlines(figures: Figures) -> Iterator[str]:
-    missing = [entry for entry in figures.replicas if entry.together_latency_ms > entry.deadline_ms]
+    missing = [entry for entry in figures.requests if entry.together_latency_ms > entry.deadline_ms]
     for entry in missing[:MOST_VICTIMS]:
         deadline, alone = f"its deadline of {setting(entry.deadline_ms)} ms", number(entry.alone_latency_ms)
         if entry.alone_latency_ms > entry.deadline_ms:
-            yield f"{entry.name} misses {deadline} even alone: a whole request takes {alone} ms at p99."
+            yield f"{entry.request_name} misses {deadline} even alone: a whole request takes {alone} ms at p99."
         else:
             yield (
-                f"The slowdown costs {entry.name} {deadline}: a whole request takes {alone} ms alone and "
+                f"The slowdown costs {entry.request_name} {deadline}: a whole request takes {alone} ms alone and "
                 f"{number(entry.together_latency_ms)} ms together, at p99."
             )
     if figures.victims and not missing:
-        yield "Even when slowed, a request that does not have to queue meets its deadline."
+        kind = "request to a model" if figures.pipelines else "request"
+        yield f"Even when slowed, a {kind} that does not have to queue meets its deadline."
+    for entry in [entry for entry in figures.requests if entry.later and entry not in missing][:MOST_VICTIMS]:
+        alone = number(entry.alone_latency_ms)
+        yield f"With all its segments, a request to {entry.request_name} takes {alone} ms alone, at p99."
+
+
+def _batches(figures: Figures) -> Iterator[str]:
+    for entry in [entry for entry in figures.replicas if entry.batches][:MOST_VICTIMS]:
+        full = entry.batches[-1]
+        yield (
+            f"A batch of {full.inputs} takes {entry.name} a mean of {number(full.timing.mean_ms.value)} ms, "
+            f"which gives {entry.batch_gain(full):.2f} times the inputs a second of single runs."
+        )
+
+
+def _pipelines(figures: Figures) -> Iterator[str]:
+    for pipeline in figures.pipelines[:MOST_VICTIMS]:
+        deadline = f", and its deadline is {setting(pipeline.deadline_ms)} ms" if pipeline.deadline_ms else ""
+        yield (
+            f"With {crop_counts(pipeline)} and nothing else running, "
+            f"the pipeline {pipeline.name} needs {number(pipeline.least_ms)} ms{deadline}."
+        )
+
+
+def crop_counts(pipeline: PipelineTimes) -> str:
+    return listed(f"{counted(stage.inputs, 'crop')} for {stage.model}" for stage in pipeline.stages[1:])
 
 
 def _rates(capacity: Capacity) -> str:
@@ -192,9 +224,10 @@ def _rates(capacity: Capacity) -> str:
     rates = row.others_per_s["contention"]
     if not any(row.total(policy) for policy in row.others_per_s):
         return f"{opening}, no policy keeps every deadline while {listed(capacity.others)} runs too."
-    held = listed(f"{name} can hold {setting((rates or {}).get(name, 0))}" for name in capacity.others)
+    held = listed(f"{name} can hold {setting(rates[name]) if rates else 'none'}" for name in capacity.others)
     text = f"{opening} and {percent(ON_TIME)} of requests on time, {held} a second under the contention policy"
     if len(capacity.others) > 1:
         return f"{text}."
-    turns, fifo = setting(row.total("turns")), setting(row.total("fifo"))
+    baselines: tuple[Policy, ...] = ("turns", "fifo")
+    turns, fifo = (setting(row.total(policy)) if row.others_per_s[policy] else "none" for policy in baselines)
     return f"{text}, against {turns} by taking turns and {fifo} with no admission."

@@ -16,6 +16,7 @@ from service.tools.report.advice import (
 )
 from service.tools.report.evidence import LEAST_RUNS, is_noisy
 from service.tools.report.figures import WORTH_ACTING, Figures, ReplicaFigures
+from service.tools.report.findings import crop_counts
 from service.tools.report.words import bandwidth, counted, factor, listed, longer, number, round_up, setting
 
 DEADLINE_MARGIN = 1.15
@@ -30,9 +31,10 @@ def profile_advice(figures: Figures, policy: Policy | None = None) -> Iterator[A
     yield from _real_board(figures)
     if figures.profile.was_throttled:
         yield cool_the_board("Heat or current lowered a clock during the profile.")
-    slowest = {entry.model: entry for entry in sorted(figures.replicas, key=lambda entry: entry.together_latency_ms)}
+    slowest = {entry.model: entry for entry in sorted(figures.requests, key=lambda entry: entry.together_latency_ms)}
     for entry in sorted(slowest.values(), key=lambda entry: entry.priority):
         yield from _deadline(figures, entry, policy)
+    yield from _pipeline_deadlines(figures)
     yield from _second_core(figures)
     yield from _int8(figures)
     yield from _useless_dla(figures)
@@ -51,16 +53,15 @@ def _real_board(figures: Figures) -> Iterator[Advice]:
 
 def _deadline(figures: Figures, entry: ReplicaFigures, policy: Policy | None) -> Iterator[Advice]:
     latency_ms = figures.busy_latency_ms(entry)
-    fitting_ms = round_up(DEADLINE_MARGIN * latency_ms)
-    fitting_ms = int(fitting_ms) if fitting_ms.is_integer() else fitting_ms
+    fitting_ms = _fitting_ms(latency_ms)
     toml = model_tables({entry.model: {"deadline_ms": fitting_ms}})
     together = f" and {number(latency_ms)} ms with the others busy" if latency_ms > entry.alone_latency_ms else ""
     takes = (
         f"At p99 a request to {entry.model} takes {number(entry.alone_latency_ms)} ms alone{together}, "
         f"and its deadline is {setting(entry.deadline_ms)} ms."
     )
-    rivals = [figures[label] for label in (entry.harmed.beside if entry.harmed else ())]
-    rivals = [rival for rival in rivals if rival.model != entry.model]
+    rivals = [figures[label] for job in entry.jobs if job.harmed for label in job.harmed.beside]
+    rivals = [rival for rival in rivals if rival.whole_model != entry.model]
     comes_first = bool(rivals) and all(entry.priority <= rival.priority for rival in rivals)
     if comes_first and entry.alone_latency_ms <= entry.deadline_ms < entry.together_latency_ms:
         yield from _protect(entry, rivals, takes, policy)
@@ -80,17 +81,38 @@ def _deadline(figures: Figures, entry: ReplicaFigures, policy: Policy | None) ->
         )
 
 
+def _fitting_ms(latency_ms: float) -> float:
+    fitting_ms = round_up(DEADLINE_MARGIN * latency_ms)
+    return int(fitting_ms) if fitting_ms.is_integer() else fitting_ms
+
+
+def _pipeline_deadlines(figures: Figures) -> Iterator[Advice]:
+    for pipeline in figures.pipelines:
+        if pipeline.deadline_ms is not None and pipeline.least_ms > pipeline.deadline_ms:
+            one_ms = pipeline.least_with_one_crop_ms
+            outcome = "Crops will be left out." if one_ms <= pipeline.deadline_ms else "That is too short even for one."
+            yield Advice(
+                title=f"Give {pipeline.name} time for its crops",
+                text=f"It needs {number(pipeline.least_ms)} ms for {crop_counts(pipeline)}, and its deadline is "
+                f"{setting(pipeline.deadline_ms)} ms. {outcome}",
+                toml=model_tables({pipeline.name: {"deadline_ms": _fitting_ms(pipeline.least_ms)}}, "pipelines"),
+            )
+
+
 def _suffers_most(figures: Figures, entry: ReplicaFigures) -> bool:
     victims = [victim for victim, mix in figures.victims if mix.slowdown.value >= WORTH_ACTING]
-    return min(victims, key=lambda victim: victim.priority, default=None) is entry
+    first = min(victims, key=lambda victim: victim.priority, default=None)
+    return first is not None and first.label in (job.label for job in entry.jobs)
 
 
 def _protect(
     entry: ReplicaFigures, rivals: list[ReplicaFigures], takes: str, policy: Policy | None
 ) -> Iterator[Advice]:
-    holds = f"holds {listed(rival.model for rival in rivals)} back whenever running would make {entry.model} late."
+    holds = (
+        f"holds {listed(rival.whole_model for rival in rivals)} back whenever running would make {entry.model} late."
+    )
     is_other_policy = policy not in (None, "contention")  # unknown is most likely the default
-    if equals := [rival.model for rival in rivals if rival.priority == entry.priority]:
+    if equals := [rival.whole_model for rival in rivals if rival.priority == entry.priority]:
         higher = min(entry.priority, LOWEST_PRIORITY - 1)
         tables = {entry.model: {"priority": higher}} | {model: {"priority": higher + 1} for model in equals}
         yield Advice(
@@ -106,10 +128,11 @@ def _second_core(figures: Figures) -> Iterator[Advice]:
     core = free_core(figures.profile.board, (entry.device for entry in figures.replicas))
     if core is None:
         return
-    on_dla = [entry for entry in figures.replicas if entry.device.startswith("dla")]
+    on_dla = [entry for entry in figures.requests if entry.device.startswith("dla")]
     for entry in sorted(on_dla, key=lambda entry: entry.priority)[::-1]:
         devices = [other.device for other in figures.replicas if other.model == entry.model]
-        run_ms = (entry.harmed.timing if entry.harmed else entry.alone).mean_ms.value
+        on_core = [job for job in entry.jobs if job.device == entry.device]
+        runs_ms = [(job.harmed.timing if job.harmed else job.alone).mean_ms.value for job in on_core]
         if mates := [mate.name for mate in figures.mates(entry)]:
             moved = [core if device == entry.device else device for device in devices]
             yield Advice(
@@ -118,8 +141,9 @@ def _second_core(figures: Figures) -> Iterator[Advice]:
                 toml=model_tables({entry.model: {"devices": moved}}),
             )
             return
-        if entry.rate_per_s * run_ms / 1000 / len(devices) >= NEARLY_FULL:
-            evidence = f"At {setting(entry.rate_per_s)} a second and {number(run_ms)} ms a run, it leaves little room."
+        if entry.rate_per_s * sum(runs_ms) / 1000 / len(devices) >= NEARLY_FULL:
+            takes = f"{' + '.join(map(number, runs_ms))} ms a {'request' if entry.later else 'run'}"
+            evidence = f"At {setting(entry.rate_per_s)} a second and {takes}, it leaves little room."
             yield add_core(entry.model, devices, core, evidence)
             return
 
@@ -129,17 +153,22 @@ def _int8(figures: Figures) -> Iterator[Advice]:
         if mix.slowdown.value < WORTH_ACTING or victim.cause is None or victim.cause.dram_share < 0.5:
             continue
         rivals = [figures[label] for label in mix.beside]
-        able = [rival for rival in rivals if rival.device == "gpu" or rival.device.startswith("dla")]
+        able = [rival for rival in rivals if _has_models_precision(rival)]
         if wide := [rival for rival in able if rival.precision != "int8"]:
             rival = max(wide, key=lambda rival: rival.demand_gbps)
             yield Advice(
-                title=f"Try INT8 for {rival.model}",
+                title=f"Try INT8 for {rival.whole_model}",
                 text=f"It draws {bandwidth(rival.demand_gbps)} GB/s in {rival.precision.upper()}, and DRAM is the main "
                 f"reason why {victim.name} takes {longer(mix.slowdown.value)}. INT8 moves fewer bytes for each "
                 "request. Put typical frames into the calibration folder, and check the accuracy with abreast eval.",
-                toml=model_tables({rival.model: {"precision": "int8", "calibration": CALIBRATION_FOLDER}}),
+                toml=model_tables({rival.whole_model: {"precision": "int8", "calibration": CALIBRATION_FOLDER}}),
             )
             return
+
+
+def _has_models_precision(entry: ReplicaFigures) -> bool:
+    """The CPU computes in FP32, and a DLA model's GPU segment in FP16."""
+    return entry.device.startswith("dla") or (entry.device == "gpu" and not entry.segment_of)
 
 
 def _useless_dla(figures: Figures) -> Iterator[Advice]:
@@ -149,7 +178,11 @@ def _useless_dla(figures: Figures) -> Iterator[Advice]:
         cores = [entry for entry in replicas if entry.device.startswith("dla")]
         labels = {entry.label for entry in (gpu, *cores)}
         mix = next((mix for mix in figures.mixes if set(mix.labels) == labels and not mix.noisy), None)
-        if mix and (total := mix.runs_per_s) < WORTH_ACTING * (alone := gpu.runs_per_s):
+        if (
+            mix
+            and not any(core.later for core in cores)
+            and (total := mix.runs_per_s) < WORTH_ACTING * (alone := gpu.runs_per_s)
+        ):
             yield Advice(
                 title=f"Take {gpu.model} off the DLA, unless power matters",
                 text=f"The GPU alone runs it {number(alone)} times a second, and GPU and DLA together {number(total)}.",

@@ -3,9 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from engines.builds.batch_times import by_count, time_batches
+from engines.builds.batch_times import time_batches
 from engines.builds.building import build_artifact, toolchain
 from engines.builds.store import Store
+from engines.core.batch_figures import times_by_count
 from engines.core.plan import Artifact, BuildConfig, TensorSpec
 from engines.gpu import engine as engine_module
 from engines.gpu.batch_sizes import batch_sizes, default_max_batch
@@ -152,7 +153,12 @@ def test_a_batch_is_padded_by_less_than_half_where_contexts_share_a_profile():
 
 def test_only_the_batch_that_is_built_tells_stored_builds_apart(stored, tmp_path):
     small, large = (graphs.classifier(tmp_path / f"{size}.onnx", size=size) for size in (32, 640))
-    assert stored(small).key == stored(small, max_batch=16).key != stored(small, max_batch=1).key
+    assert (
+        stored(small).key
+        == stored(small, max_batch=16).key
+        != stored(small, max_batch=1).key
+        == stored(small).unbatched_key
+    )
     assert stored(large).key == stored(large, max_batch=1).key
     for artifact, most in ((stored(small), 16), (stored(large), 1)):
         with GpuEngine(artifact) as engine:
@@ -195,4 +201,4 @@ def test_batches_are_timed_with_the_first_slots_input(tmp_path, monkeypatch):
 
 
 def test_a_padded_batch_takes_the_time_of_its_run_and_no_less_than_a_smaller_one():
-    assert by_count({1: 2.0, 2: 1.9, 4: 3.0, 6: 5.0}) == (2.0, 2.0, 3.0, 3.0, 5.0, 5.0)
+    assert times_by_count({1: 2.0, 2: 1.9, 4: 3.0, 6: 5.0}) == (2.0, 2.0, 3.0, 3.0, 5.0, 5.0)

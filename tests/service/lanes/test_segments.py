@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.segmented import segmented_classifier, with_heavy_tail
 
 from tests.scenes import PICTURE, assert_error, distinct_pictures, shapes_table
+from tests.segmented import segmented_classifier, with_heavy_tail
 from tests.servers import eventually, serving
 
 PICTURES = distinct_pictures(12)

@@ -13,7 +13,9 @@ from tests.service.tools.profiler.modelled_machine import Machine
 
 def placed(name="yolo", device="dla:0", key="key"):
     return SimpleNamespace(
-        name=name, device=Device.parse(device), artifact=SimpleNamespace(key=key, first_release_key=None)
+        name=name,
+        device=Device.parse(device),
+        artifact=SimpleNamespace(key=key, first_release_key=None, unbatched_key=None),
     )
 
 

@@ -18,7 +18,8 @@ class Machine:
 
     description = "a modelled generator"
 
-    def __init__(self, models, *, noise=0.0, core_sharing=1.0, capacity_gbps=1000.0, seed=0, watts=None):
+    def __init__(self, models, *, noise=0.0, core_sharing=1.0, capacity_gbps=1000.0, seed=0, watts=None, batches=()):
+        self.batches = batches  # sizes, on the GPU. Each further input adds half a run's time, and 2 GB/s
         self.watts = watts  # by label, above the idle power; None is a machine with no sensors
         self.throttles = lambda: False  # asked whenever a model starts; runs then take half as long again
         self.throttled = False
@@ -41,10 +42,9 @@ class Machine:
     def sleep(self, seconds):
         self.now += seconds
         for label, lane in self.running.items():
-            slowdown = (1 + (self._traffic() - self.models[label][1]) / 100) * (1.5 if self.throttled else 1)
-            lane.run_until(
-                self.now, self.models[label][0] * slowdown * (1 if self.level is None else self.core_sharing)
-            )
+            slowdown = (1 + (self._traffic() - self._demand(label)) / 100) * (1.5 if self.throttled else 1)
+            run_s = self.models[label][0] * (1 + lane.inputs) / 2
+            lane.run_until(self.now, run_s * slowdown * (1 if self.level is None else self.core_sharing))
 
     def heat(self):
         if self.watts is None:
@@ -69,21 +69,30 @@ class Machine:
         return 50.0
 
     def _traffic(self):
-        return 40 * (self.level or 0) + sum(self.models[label][1] for label in self.running)
+        return 40 * (self.level or 0) + sum(map(self._demand, self.running))
+
+    def _demand(self, label):
+        return self.models[label][1] + 2 * (self.running[label].inputs - 1)
 
 
 class Lane:
     def __init__(self, machine, device):
         self.machine, self.device = machine, device
         self.replicas = [
-            LoadedReplica(label.split("@")[0], device, "modelled", "key", "fp16", 50, run_s, 8e7, prepare_s=0.002)
+            LoadedReplica(
+                *(label.split("@")[0], device, "modelled", "key", "fp16", 50, run_s, 8e7),
+                prepare_s=0.002,
+                batch_s=tuple((size, run_s * (1 + size) / 2) for size in machine.batches if device == "gpu"),
+                weight_bytes=6e7,
+            )
             for label, (run_s, _) in machine.models.items()
             if label.endswith(f"@{device}")
         ]
 
-    def start(self, model, period_s):
+    def start(self, model, period_s, inputs):
         assert self not in self.machine.running.values(), "two models on one device"
         self.label, self.period_s, self.free_at, self.runs = f"{model}@{self.device}", period_s, self.machine.now, []
+        self.inputs = inputs
         self.luck = self.machine.chance.lognormvariate(0, self.machine.noise)
         self.machine.running[self.label] = self
         self.machine.throttled = self.machine.throttles()

@@ -20,6 +20,7 @@ from service.models.profiles import load_profile
 from service.telemetry.board import read_board
 from service.tools.profiler.process_executor import ProcessExecutor
 from tests.graphs import classifier, detector, raw_model
+from tests.segmented import segmented_classifier
 from tests.servers import AS_JETSON
 
 
@@ -94,3 +95,29 @@ def test_mistakes_show_before_anything_is_measured(placement, tmp_path, monkeypa
     error = CliRunner().invoke(app, ["profile", "--model", f"raw={placement.config.path}@cpu", *options]).exception
     assert isinstance(error, AbreastError) and words in str(error)
     assert not (tmp_path / "home").exists()
+
+
+def test_segments_batches_and_pipelines_are_profiled(tmp_path):
+    detector(tmp_path / "yolo.onnx")
+    segmented_classifier(tmp_path / "split.onnx")
+    (tmp_path / "abreast.toml").write_text(
+        '[models.yolo]\npath = "yolo.onnx"\ndevices = "gpu"\nmax_batch = 3\n'
+        '[models.split]\npath = "split.onnx"\ndevices = "dla:0"\nunsupported_on = "gpu"\n'
+        '[pipelines.both]\ndetector = "yolo"\ncrops = [{ model = "split", max_count = 5 }]\n'
+    )
+    finished = subprocess.run(
+        [AS_JETSON, sys.executable, "-m", "service", "profile", "abreast.toml", "--seconds", "0.2", "--repeats", "2"],
+        cwd=tmp_path,
+        env={**os.environ, "ABREAST_HOME": str(tmp_path / "home"), "STANDIN_DLA_REPLAY_MS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert "batch of 3" in finished.stdout and "Its least deadline is" in finished.stdout
+    (profile,) = map(load_profile, (tmp_path / "home" / "profiles").iterdir())
+    entries = {entry.label: entry for entry in profile.replicas}
+    later = profile.later_segments(entries["split@dla:0"])
+    assert [entry.label for entry in later] == ["split (segment 2)@gpu", "split (segment 3)@dla:0"]
+    assert entries["split@dla:0"].finish_ms == 0 < later[-1].finish_ms
+    assert [batch.inputs for batch in entries["yolo@gpu"].batches] == [2, 3]
+    assert entries["split@dla:0"].crop_ms > 0 and profile.pipelines[0].crops == {"split": 5}

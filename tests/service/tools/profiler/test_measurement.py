@@ -137,3 +137,21 @@ def test_no_load_is_above_the_peak():
     machine.peak_gbps = lambda seconds: 39.0
     profile = machine.profile(Board(name="a PC"))
     assert profile.peak.gbps == max(load.outside_gbps for load in profile.loads) == 40
+
+
+def test_batches_are_timed_by_size_and_the_scheduler_gets_a_figure_for_each_count():
+    steps = []
+    profile = Machine(PAIR, batches=(2, 4)).profile(progress=lambda done, _: steps.append(done))
+    assert steps == sorted(steps) and profile.seconds == pytest.approx(20, abs=0.2)
+    solo = profile.estimates().solo
+    assert (solo[YOLO].batch_s, solo[YOLO].batch_gbps) == ((), ())
+    assert solo[RESNET].batch_s == pytest.approx((0.002, 0.003, 0.005, 0.005))
+    # 60 MB of weights, and 20 MB for each input.
+    assert solo[RESNET].batch_gbps == pytest.approx((80 / 2, 100 / 3, 140 / 5, 140 / 5), rel=1e-4)
+
+
+def test_the_counter_reads_the_largest_batch_and_the_bytes_of_the_others_lie_between():
+    machine = Machine(PAIR, batches=(2, 4))
+    batches = machine.profile(counter=machine.counter).replicas[1].batches
+    # A run of one moves 60 x 2 MB, and a run of four 66 x 5.
+    assert [(each.demand_gbps, each.demand_source) for each in batches] == [(63.333, "interpolated"), (66, "counter")]

@@ -3,7 +3,18 @@
 from datetime import datetime, timezone
 
 from service.api.views import Contention
-from service.models.profiles import Interval, Peak, Profile, ReplicaProfile, RunTimes, Slowed, Together, UnderLoad
+from service.models.profiles import (
+    Batch,
+    Interval,
+    Peak,
+    PipelineProfile,
+    Profile,
+    ReplicaProfile,
+    RunTimes,
+    Slowed,
+    Together,
+    UnderLoad,
+)
 from service.telemetry.board import Board
 from service.telemetry.clocks import Clock
 from service.tools.report.server import Server
@@ -82,6 +93,25 @@ def pair(slowdowns=(1.25, 1.1), *, names=("yolo", "resnet"), first=(), second=()
     """4 ms on the DLA and 2 ms on the GPU. By default the loads explain both slowdowns exactly."""
     replicas = [replica(names[0], "dla:0", 4, 20, **dict(first)), replica(names[1], "gpu", 2, 50, **dict(second))]
     return profile(replicas, [(0, [1], slowdowns[0]), (1, [0], slowdowns[1])], **options)
+
+
+def staged(deadline_ms=12, pipeline_ms=30):
+    """yolo is DLA, GPU, DLA. resnet takes batches. The last of yolo's is slowed."""
+    batches = [
+        Batch(inputs=size, timing=timing(ms), demand_gbps=55, demand_source="estimate")
+        for size, ms in ((2, 2.4), (4, 3.2))
+    ]
+    of_yolo = {"deadline_ms": deadline_ms, "priority": 1, "precision": "fp16"}
+    later = {**of_yolo, "segment_of": "yolo", "megapixels": 0}
+    replicas = [
+        replica("yolo", "dla:0", 4, 20, **of_yolo),
+        replica("yolo (segment 2)", "gpu", 0.8, 10, **later, prepare_ms=0.1),
+        replica("yolo (segment 3)", "dla:0", 3.2, 20, **later, prepare_ms=0.2, finish_ms=0.5),
+        replica("resnet", "gpu", 2, 50, batches=batches, crop_ms=0.3, finish_ms=0.1),
+    ]
+    measured = profile(replicas, [(0, [3], 1.0), (3, [0], 1.0), (2, [3], 1.5), (3, [2], 1.1)])
+    pipeline = PipelineProfile(name="my cars", detector="yolo", crops={"resnet": 7}, deadline_ms=pipeline_ms)
+    return Profile.model_validate(dict(measured) | {"pipelines": [pipeline]})
 
 
 def contention(*, names=("yolo", "resnet"), observed=(1.3, 1.02), counts=(), bandwidth=(), lane=(), mix=(), **changes):

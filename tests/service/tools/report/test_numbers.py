@@ -14,12 +14,12 @@ from service.tools.report.content import compose
 from service.tools.report.page import render_page
 from tests.boards import write_jetson
 from tests.service.tools.profiler.modelled_machine import Machine, overheating
-from tests.service.tools.report.examples import pair, profile, replica, server, timing
+from tests.service.tools.report.examples import pair, profile, replica, server, staged, timing
 
 SAMPLE = Path(__file__).resolve().parents[4] / "docs" / "sample-profile.json"
 TIMES = "\N{MULTIPLICATION SIGN}"
 NUMBER = re.compile(rf"(?<![\w:.,-])\d[\d,]*(?:\.\d+)?[%{TIMES}]?(?<!,)")
-NO_FIGURES = re.compile(r"99% of requests on time|500 or 503|--seconds \d+")
+NO_FIGURES = re.compile(r"99% of requests on time|500 or 503|--seconds \d+|\(segment \d\)")
 THREE = {"a@dla:0": (0.004, 30.0), "b@gpu": (0.002, 60.0), "c@gpu": (0.03, 5.0)}
 HOT = Heat(temperatures_c={"gpu": 99.25, "cpu": 80}, throttled={"gpu": True, "cpu": False}, module_w=41.5)
 
@@ -69,7 +69,8 @@ def assert_sentences_match_tables(report):
         proposed = {f"{float(value):,g}" for value in re.findall(r"deadline_ms = (.*)", toml)}
         assert set(NUMBER.findall(as_in_tables(sentence))) - tabled - proposed == set(), sentence
 
-    opening = rf"(\S+(?: on \S+)?) runs in a mean of (\S+) ms alone and (\S+) ms beside (.+?) \(([\d.]+){TIMES}"
+    name = r"\S+(?: \(segment \d\))?(?: on \S+)?"
+    opening = rf"({name}) runs in a mean of (\S+) ms alone and (\S+) ms beside (.+?) \(([\d.]+){TIMES}"
     found = re.findall(opening, " ".join(each.text for each in report.findings))
     assert len(found) == min(3, len(report.figures.victims) if report.figures else 0)
     for name, alone, together, others, slowdown in found:
@@ -114,6 +115,9 @@ def test_on_noisy_profiles(noise, seed, count):
         (pooled_means(), None),
         (with_runs(pair(), 1), None),
         (load_profile(SAMPLE), None),
+        (staged(), None),
+        (staged(deadline_ms=40, pipeline_ms=15), None),
+        (staged(deadline_ms=9, pipeline_ms=None), None),
         (pair(first={"deadline_ms": 6.5, "rate_per_s": 200}, levels=(10, 25)), server(policy="turns")),
         (pair((1.005, 1.0), first={"deadline_ms": 5}), None),
         (profile([replica("a", "dla:0", 8, 20), replica("a", "gpu", 2, 50)], [(0, [1], 1.1), (1, [0], 1.3)]), None),
