@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
-from service.api import dashboard, deepstack, infer, kserve, metrics, reload, status
+from service.api import camera_events, cameras, dashboard, deepstack, infer, kserve, metrics, reload, status
 from service.api.collector import Metrics
 from service.api.connections import PROBES
 from service.api.direct_routes import DirectRoutes
@@ -35,11 +35,11 @@ def create_app(runtime: Runtime, key: ApiKey | None, reloader: Reloader | None =
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state = cast(Any, SimpleNamespace(runtime=runtime))  # Starlette's own is slow to read
+    app.state = cast(Any, SimpleNamespace(runtime=runtime, cameras=None))  # Starlette's own is slow to read
     app.state.metrics = Metrics(runtime)
     app.state.history = History(runtime, runtime.request_counts)
     runtime.ledger.listeners += [app.state.metrics.count, app.state.history.record]
-    for module in (infer, deepstack, status, kserve, metrics, dashboard):
+    for module in (infer, deepstack, status, cameras, camera_events, kserve, metrics, dashboard):
         app.include_router(module.router)
     if reloader is not None:
         app.state.reloader = reloader

@@ -20,7 +20,7 @@ class Error(BaseModel):
 _MEANINGS = {
     400: "The body is empty, damaged or malformed.",
     401: "The API key is missing or wrong.",
-    404: "No such model.",
+    404: "No such model or camera.",
     408: "The request took too long to send.",
     409: "The configuration or a model is faulty, and nothing was changed.",
     413: "The body or the image is past a limit.",
@@ -35,7 +35,7 @@ _MEANINGS = {
 
 _CODES = {
     401: "unauthorized",
-    404: "unknown_model no_such_route",
+    404: "unknown_model unknown_camera no_such_route",
     405: "wrong_method",
     408: "too_slow",
     409: "reload_failed",
@@ -45,7 +45,7 @@ _CODES = {
     429: "queue deadline bandwidth memory connections",
     499: "client_left",
     500: "internal failed",
-    503: "starting stopping lane_down out_of_memory",
+    503: "starting stopping lane_down out_of_memory no_frame",
     504: "deadline_missed",
 }
 _STATUS_BY_CODE = {code: status for status, codes in _CODES.items() for code in codes.split()}

@@ -25,6 +25,7 @@ from engines.core.errors import AbreastError
 from engines.images.memory import keep_large_buffers
 from service.api.acceptor import Acceptor
 from service.api.app import behind_middleware, create_app
+from service.api.camera_host import CameraHost
 from service.api.connections import HttpConnection, Responders
 from service.api.keys import ApiKey, load_api_key
 from service.config.schema import Config
@@ -89,6 +90,7 @@ async def _run(config: Config, source: ConfigSource, key: ApiKey | None, listene
     runtime = Runtime(config, source.first_origin)
     reloader = Reloader(runtime, source, partial(_key_has_changed, config, key))
     app = create_app(runtime, key, reloader)
+    cameras = CameraHost(app, runtime)
     middleware = behind_middleware(app, key, config.server.access_log)
     server = _Server(app, middleware.responder, runtime, listener)
 
@@ -115,6 +117,7 @@ async def _run(config: Config, source: ConfigSource, key: ApiKey | None, listene
     finally:
         models.cancel()
         await asyncio.wait([models])
+        await cameras.stop()
         await runtime.stop()
 
 
@@ -137,6 +140,8 @@ def _log_readiness(runtime: Runtime, url: str) -> None:
     for model in runtime.models.values():
         log.info("%s (%s) is on %s", model.name, model.plan.task, ", ".join(model.devices))
     log.info("Ready on %s", url)
+    for name in list(runtime.config.cameras)[:1]:
+        log.info("See the cameras at %s/, or: curl -N %s/v1/cameras/%s/events", url, url, quote(name))
     if first := next((model for model in runtime.models.values() if model.plan.image), None):
         target = f"{url}/v1/models/{quote(first.name)}/infer"
         log.info("Try: %s", shlex.join(["curl", "--data-binary", f"@{SHAPES_PICTURE}", target]))

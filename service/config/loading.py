@@ -1,13 +1,15 @@
 """The configuration as a command is given it: a TOML file, --model flags, or neither."""
 
 import logging
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from engines.core.errors import AbreastError
+from service.config.cameras import CameraConfig
 from service.config.home import abreast_home
 from service.config.schema import Config
 from service.config.toml_files import read_toml
@@ -19,6 +21,8 @@ DefaultModels = Callable[[Path], dict[str, dict[str, Any]]]  # from the home fol
 def read_config(path: Path | None) -> Config:
     if path is not None and path.suffix.lower() == ".onnx":
         raise AbreastError(f"{path} is a model, not a configuration. Give it as --model NAME={path}.")
+    if path is not None and re.match(r"([^/]*=)?\w+:/", str(path)):  # not quoted, since it may hold a password
+        raise AbreastError("The configuration is a file, not a URL. Give a camera as --camera NAME=URL.")
     return Config() if path is None else read_toml(path, Config)
 
 
@@ -35,9 +39,15 @@ def add_models(config: Config, model_flags: Sequence[str] | None, default_models
     try:
         return Config.model_validate({**dict(config), "models": {**config.models, **tables}})
     except ValidationError as error:
-        raise AbreastError(
-            f"{'--model' if model_flags else 'With the default models'}: {describe_validation_error(error, Config)}"
-        ) from error
+        origin = "--model: " if model_flags else "With the default models: " if tables else ""
+        raise AbreastError(origin + describe_validation_error(error, Config)) from error
+
+
+def add_cameras(config: Config, cameras: Mapping[str, CameraConfig]) -> Config:
+    """Before `add_models`, which checks the whole."""
+    for name in cameras.keys() & config.cameras.keys():
+        raise AbreastError(f"Two cameras are named {name!r}. Give each --camera a name of its own.")
+    return config.model_copy(update={"cameras": {**config.cameras, **cameras}})
 
 
 def _parse_model_flag(flag: str) -> tuple[str, dict[str, object]]:

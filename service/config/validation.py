@@ -8,6 +8,7 @@ from typing import get_args
 from pydantic import BaseModel, ValidationError
 
 _MOST_SHOWN = 5
+_TABLES_WITH_PASSWORDS = ("cameras", "mqtt")
 
 
 def suggest(given: str, known: Iterable[str]) -> str:
@@ -37,8 +38,16 @@ def describe_validation_error(error: ValidationError, model: type[BaseModel]) ->
             reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
             sentences.append(f"{key}: {reason}." if key else f"{reason}.")
         else:
-            sentences.append(f"{key or 'The whole'} is {reprlib.repr(fault['input'])}. {fault['msg']}.")
+            sentences.append(f"{key or 'The whole'} is {_shown(key, fault['input'])}. {fault['msg']}.")
     return " ".join(sentences)
+
+
+def _shown(key: str, value: object) -> str:
+    """In a table that has passwords, one may have been written in the wrong place."""
+    is_plain = isinstance(value, int | float) or (isinstance(value, str) and value.isalnum())
+    if key.startswith(_TABLES_WITH_PASSWORDS) and ("password" in key or not is_plain):
+        return "of the wrong kind"
+    return reprlib.repr(value)
 
 
 def _keys_at(model: type[BaseModel], place: Sequence[str | int]) -> list[str]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from engines.core.errors import AbreastError
-from service.config.loading import add_models, read_config
+from service.config.cameras import CameraConfig
+from service.config.loading import add_cameras, add_models, read_config
 from service.config.schema import Config
 from service.models.origin import Origin, origin_of
 
@@ -14,12 +15,18 @@ class ConfigSource:
     """A server's configuration file and flags, which can be read again."""
 
     def __init__(
-        self, path: Path | None, written: Config, model_flags: Sequence[str] | None, server_flags: Mapping[str, object]
+        self,
+        path: Path | None,
+        written: Config,
+        model_flags: Sequence[str] | None,
+        server_flags: Mapping[str, object],
+        flag_cameras: Mapping[str, CameraConfig] | None = None,
     ) -> None:
         """`written` is what the file holds now."""
         self._path = path
         self._model_flags = model_flags
         self._server_flags = server_flags
+        self._flag_cameras = flag_cameras or {}
         self._named_models = bool(written.models)
         self.first, self.first_origin = self._completed(written)
 
@@ -32,7 +39,7 @@ class ConfigSource:
         return self._completed(written)
 
     def _completed(self, written: Config) -> tuple[Config, Origin]:
-        loaded = with_models(written, self._model_flags)
+        loaded = with_models(add_cameras(written, self._flag_cameras), self._model_flags)
         origin = origin_of(self._path, self._model_flags, written, loaded)
         return loaded.model_copy(update={"server": loaded.server.model_copy(update=self._server_flags)}), origin
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -15,23 +16,50 @@ from service.runtime.runtime import Runtime
 
 log = logging.getLogger("abreast")
 
+Change = Literal["added", "changed", "removed", "unchanged"]
+
 _READ_AT_THE_START = ("server", "limits", "admission")
 
 
-class Reloaded(BaseModel):
+class Changes(BaseModel):
     added: list[str]
     changed: list[str] = Field(description="Their file, labels or settings.")
     removed: list[str]
     unchanged: list[str]
+
+    @classmethod
+    def between(cls, before: Mapping[str, object], now: Mapping[str, object]) -> "Changes":
+        return Changes(
+            added=[name for name in now if name not in before],
+            changed=[name for name in now if before.get(name, now[name]) != now[name]],
+            removed=[name for name in before if name not in now],
+            unchanged=[name for name in now if before.get(name) == now[name]],
+        )
+
+    def phrases(self, kind: str) -> list[str]:
+        verbs = ("added", "changed", "removed")
+        return [
+            f"{verb} {', '.join(kind + name for name in names)}" for verb in verbs if (names := getattr(self, verb))
+        ]
+
+
+_NO_CHANGES = Changes.between({}, {})
+
+
+class Reloaded(Changes):
+    """The first four keys name models."""
+
+    pipelines: Changes = _NO_CHANGES
+    cameras: Changes = _NO_CHANGES
+    mqtt: Change = "unchanged"
     needs_restart: list[str] = Field(
         description="Settings that have changed, and keep their old values until a restart.", examples=[["server.port"]]
     )
     notes: list[str] = Field(description="Models that are not on a device that they asked for, and a stale profile.")
 
     def summary(self) -> str:
-        changes = [
-            f"{verb} {', '.join(names)}" for verb in ("added", "changed", "removed") if (names := getattr(self, verb))
-        ]
+        changes = [*self.phrases(""), *self.pipelines.phrases("pipeline "), *self.cameras.phrases("camera ")]
+        changes += [f"{self.mqtt} the broker"] * (self.mqtt != "unchanged")
         return f"Reloaded: {'; '.join(changes) or 'no model has changed'}."
 
     def restart_notice(self) -> str | None:
@@ -102,7 +130,7 @@ class Reloader:
         config, origin = await on_daemon_thread(self._source.read_again)
         needs_restart = list(_changed_settings(self._source.first, config))
         needs_restart += ["the API key"] * await on_daemon_thread(self._key_has_changed)
-        before = dict(runtime.models)
+        before, old = dict(runtime.models), runtime.config
         await runtime.serve_models(
             config.model_copy(update={key: getattr(runtime.config, key) for key in _READ_AT_THE_START})
         )
@@ -113,13 +141,17 @@ class Reloader:
             if model.placements[0].notes and model is not before.get(name)
         ]
         return Reloaded(
-            added=[name for name in now if name not in before],
-            changed=[name for name in now if before.get(name, now[name]) is not now[name]],
-            removed=[name for name in before if name not in now],
-            unchanged=[name for name in now if before.get(name) is now[name]],
+            **dict(Changes.between(before, now)),
+            pipelines=Changes.between(old.pipelines, config.pipelines),
+            cameras=Changes.between(old.cameras, config.cameras),
+            mqtt=_change_of(old.mqtt, config.mqtt),
             needs_restart=needs_restart,
             notes=[*notes, *filter(None, [runtime.costs.found.stale_reason])],
         )
+
+
+def _change_of(before: object, now: object) -> Change:
+    return "unchanged" if before == now else "added" if before is None else "removed" if now is None else "changed"
 
 
 def _changed_settings(first: Config, now: Config) -> Iterator[str]:

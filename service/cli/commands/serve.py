@@ -11,6 +11,10 @@ from service.cli.options import ConfigArgument, ModelOption
 def command(
     config: ConfigArgument = None,
     model: ModelOption = None,
+    camera: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=URL", help="A camera or a video file for the first detector. May be repeated."),
+    ] = None,
     host: Annotated[
         str | None, typer.Option(help="Default: 127.0.0.1. Any wider, set ABREAST_API_KEY as well.")
     ] = None,
@@ -24,6 +28,7 @@ def command(
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     from service.api.server import serve
+    from service.cli.camera_flags import cameras_of
     from service.common.logs import configure_logging
     from service.config.loading import read_config
     from service.models.selection import ConfigSource
@@ -31,4 +36,4 @@ def command(
     settings = read_config(config)
     configure_logging(settings.server.log_format)
     chosen = {key: value for key, value in (("host", host), ("port", port)) if value is not None}
-    serve(ConfigSource(config, settings, model, chosen))
+    serve(ConfigSource(config, settings, model, chosen, cameras_of(camera or ())))
