@@ -1,6 +1,6 @@
 """How many cameras a GPU and its host can serve through a pipeline, beside a script with a thread for each camera.
 
-    python -m benchmarks.gpu_cameras --resnet18 FILE [--data FOLDER] [--timing-cache FILE]
+    python -m benchmarks.gpu_cameras --resnet FILE [--data FOLDER] [--timing-cache FILE]
 
 Each camera is a file of 1280x720 H.264 at 15 frames a second and 2 Mbit/s, which pans over COCO images, is played at
 its own speed and is decoded on the CPU. YOLOv5n finds objects, and ResNet-18 classifies the best eight, both in FP16.
@@ -31,7 +31,9 @@ import orjson
 
 from benchmarks import baseline, camera_script
 from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, own_cpu_seconds, verdict
+from benchmarks.gpu_server import build_with_timings
 from engines.core.devices import Device
+from service.models.selection import load_config
 from service.telemetry.board import read_board
 from service.telemetry.hardware import describe_hardware
 from tests.cameras import camera_table, cameras_of
@@ -86,14 +88,6 @@ def build_for_script(model: Path, timings: Path | None, engine: Path) -> Path:
         shutil.copyfile(timings, engine.with_suffix(".timings"))
     engine.write_bytes(build_stock_engine(engine.with_suffix(".onnx"), engine.with_suffix(".timings")))
     return engine
-
-
-def place_timings(home: Path, timing_cache: Path) -> None:
-    from engines.builds.building import timing_cache_path, toolchain
-    from engines.builds.store import Store
-
-    (store := Store(home / "store")).root.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(timing_cache, timing_cache_path(store, {**read_board().build_identity(), **toolchain("gpu")}))
 
 
 def holds(cameras: int, results: Sequence[Result], began: float, arguments: Namespace, remarks: str) -> bool:
@@ -187,11 +181,9 @@ def script_trial(engines: Sequence[Path], clips: Sequence[Path], arguments: Name
 
 def parse_arguments() -> Namespace:
     parser = argument_parser(__doc__)
-    parser.add_argument("--resnet18", type=Path, required=True, help="the default model's resnet18.onnx")
-    parser.add_argument(
-        "--timing-cache", type=Path, help="TensorRT's timings for Abreast's engines, which take minutes"
-    )
-    parser.add_argument("--home", type=Path, help="an ABREAST_HOME whose store has those engines already")
+    parser.add_argument("--resnet", type=Path, required=True, help="the default model's resnet18.onnx")
+    parser.add_argument("--timing-cache", type=Path, help="keeps TensorRT's timings, which take minutes")
+    parser.add_argument("--home", type=Path, help="keeps Abreast's builds")
     parser.add_argument("--minutes", type=float, default=1.5, help="the most for each side's search")
     parser.add_argument("--seconds", type=int, default=8, help="measured for each number of cameras")
     parser.add_argument("--first", type=int, default=TARGET_CAMERAS, help="the number of cameras to begin with")
@@ -201,20 +193,15 @@ def parse_arguments() -> Namespace:
 
 def main() -> int:
     arguments, began = parse_arguments(), time.monotonic()
-    yolo, resnet, timings = (
-        arguments.data / "models" / "yolov5n.onnx",
-        arguments.resnet18.resolve(),
-        arguments.data / "timing-caches",
-    )
+    yolo, resnet = arguments.data / "models" / "yolov5n.onnx", arguments.resnet.resolve()
+    timings = arguments.data / "timing-caches"
     print(f"{describe_hardware(Device('gpu'), read_board()).name}, with {machine()}.", flush=True)
-    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
         folder, home = Path(name), (arguments.home or Path(name)).resolve()
         builds = [
             pool.submit(build_for_script, yolo, timings / "yolov5n-stock-fp16.cache", folder / "yolo.engine"),
             pool.submit(build_for_script, resnet, timings / "resnet18-fp16.cache", folder / "resnet.engine"),
         ]
-        if arguments.timing_cache:
-            pool.submit(place_timings, home, arguments.timing_cache).result()
         (config := folder / "abreast.toml").write_text(
             shapes_table("yolo", "gpu", path=str(yolo))
             + shapes_table("resnet", "gpu", path=str(resnet))
@@ -222,11 +209,12 @@ def main() -> int:
             + f'[pipelines.both]\ndetector = "yolo"\ndeadline_ms = {arguments.deadline_ms}\n'
             + f'crops = [{{ model = "resnet", min_size = {LEAST_SIDE}, max_count = {MOST_CROPS} }}]\n'
         )
-        with serving(config, env={"ABREAST_HOME": home}, ready_within=None) as server:
-            clips = write_clips(folder, list(coco_images(arguments.data).values()))
-            server.wait_until_ready(1800)
-            engines = [each.result() for each in builds]
-            pool.shutdown()  # its processes have contexts on the GPU
+        writing = pool.submit(write_clips, folder, list(coco_images(arguments.data).values()))
+        for model in load_config(config).models.values():
+            pool.submit(build_with_timings, model.build_config(), home, arguments.timing_cache).result()
+        clips = writing.result()
+        pool.shutdown()  # its processes have contexts on the GPU
+        with serving(config, env={"ABREAST_HOME": home}) as server:
             print(f"The builds took {time.monotonic() - began:.0f} s.\nAbreast", flush=True)
             trials = AbreastTrials(server, config, clips, arguments)
             print(" ", ours := most_that_hold(trials, arguments), flush=True)
@@ -236,6 +224,7 @@ def main() -> int:
             if server.lanes()["gpu"]["restarts"] or "Traceback" in server.log:
                 sys.exit(f"The server failed:\n{server.log}")
         print("The script", flush=True)
+        engines = [each.result() for each in builds]
         theirs = most_that_hold(partial(script_trial, engines, clips, arguments), arguments)
     print(f"Abreast: {ours}. The script: {theirs}. At least {TARGET_CAMERAS}: {verdict(most >= TARGET_CAMERAS)}.")
     return 0
