@@ -87,16 +87,19 @@ class FrameWriter:
                 return self.skip("busy")
             region, period_s = self._free.pop(), self._turns.source_period_s
         fill(np.frombuffer(self._memory.view(region), np.uint8))
-        self._channel.send(FrameWritten(region[0], width, height, pixel_format, arrived, period_s, self.take_skips()))
+        self._channel.send(FrameWritten(region[0], width, height, pixel_format, arrived, period_s, self._take_skips()))
         return None
 
     def skip(self, reason: SkipReason) -> None:
         with self._changed:
             self._skips[reason] = self._skips.get(reason, 0) + 1
         if time.monotonic() > self._reported_at + _REPORT_EVERY_S:
-            self._channel.send(StillReceiving(self.take_skips()))
+            self.report_skips()
 
-    def take_skips(self) -> Skips:
+    def report_skips(self) -> None:
+        self._channel.send(StillReceiving(self._take_skips()))
+
+    def _take_skips(self) -> Skips:
         with self._changed:
             skips, self._skips, self._reported_at = self._skips, {}, time.monotonic()
         return skips

@@ -10,6 +10,8 @@ SkipReason = Literal["fps", "busy", "overload", "late", "joining", "damaged", "d
 FaultCode = Literal["address", "password", "codec", "decoder", "size", "stalled", "disconnected", "damaged", "crashed"]
 Skips = dict[SkipReason, int]  # since the last message
 
+LONGEST_FILE_GAP_S = 10.0  # between two frames. A longer one is a fault of its times, and is left out
+
 
 class SourceSpec(NamedTuple):
     """The first message. It holds the password, which is why none of it is on the process's command line."""
@@ -81,7 +83,7 @@ class Printed(NamedTuple):
 
 
 class FileEnded(NamedTuple):
-    skips: Skips
+    pass
 
 
 class SourceFault(Exception):

@@ -16,7 +16,7 @@ import av.logging
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from service.cameras.messages import SourceFault, SourceSpec
+from service.cameras.messages import LONGEST_FILE_GAP_S, SourceFault, SourceSpec
 
 # FFmpeg would otherwise read for seconds to learn what the first key frame tells anyway.
 _NO_PROBING = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
@@ -26,7 +26,6 @@ _TRANSPORT_OPTIONS = {
 }
 _SIGNS_OF_LOSS = ("missed", "bad cseq")  # in FFmpeg's log, which alone tells of lost RTP packets
 _SYSTEM_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
-_LONGEST_FILE_GAP_S = 10.0
 _MOST_WAITING = 256  # packets. Only a decoder that is stuck has as many, and the front soon ends that
 
 _Log = list[tuple[int, str, str]]
@@ -86,7 +85,7 @@ class PacketSource:
                 if packet.size:
                     at_s = None if packet.dts is None or not packet.time_base else float(packet.dts * packet.time_base)
                     gap_s = usual_s if at_s is None or last_s is None else at_s - last_s
-                    due, last_s = due + (gap_s if 0 < gap_s < _LONGEST_FILE_GAP_S else usual_s), at_s
+                    due, last_s = due + (gap_s if 0 < gap_s < LONGEST_FILE_GAP_S else usual_s), at_s
                     time.sleep(max(0.0, due - time.monotonic()))
                     yield Arrival(packet, due)
             if due == began:

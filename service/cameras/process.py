@@ -31,11 +31,13 @@ def main(channel: Channel) -> None:
         attempts.get()
         try:
             _stream(spec, writer, channel)
-            channel.send(FileEnded(writer.take_skips()))
+            ending: FileEnded | SourceFault = FileEnded()
         except SourceFault as fault:
-            channel.send(fault)
+            ending = fault
         except Exception:
-            channel.send(SourceFault("crashed", "Its process failed.", traceback.format_exc()))
+            ending = SourceFault("crashed", "Its process failed.", traceback.format_exc())
+        writer.report_skips()
+        channel.send(ending)
 
 
 def _stream(spec: SourceSpec, writer: FrameWriter, channel: Channel) -> None:

@@ -7,6 +7,7 @@ from typing import Protocol, cast
 
 from service.cameras.frames import CameraFrame, FrameBuffers
 from service.cameras.messages import (
+    LONGEST_FILE_GAP_S,
     Connect,
     Connected,
     FileEnded,
@@ -60,6 +61,7 @@ class SourceProcess(asyncio.Protocol):
     async def stream(self) -> SourceFault | FileEnded:
         """Returns why it ended. Beats are counted, not timed, so that a stall of the front's blames no camera."""
         self._ending, self._silent_beats, timeout_s = None, 0, self._spec.timeout_s
+        timeout_s += LONGEST_FILE_GAP_S if self._spec.kind == "file" else 0
         self._has_ended.clear()
         self.send(Connect())
         while self._ending is None and self._transport is not None:
@@ -100,7 +102,7 @@ class SourceProcess(asyncio.Protocol):
                 listener.library_printed(message.line)
                 continue
             self._silent_beats = 0
-            if isinstance(message, FrameWritten | StillReceiving | FileEnded) and message.skips:
+            if isinstance(message, FrameWritten | StillReceiving) and message.skips:
                 listener.frames_skipped(message.skips)
             if isinstance(message, FrameWritten):
                 listener.frame_came(self._buffers.frame_of(message))

@@ -21,7 +21,7 @@ _ARGUMENTS_IN_STAT = slice(45, 47)  # arg_start and arg_end, fields 48 and 49 of
 
 def cameras_of(flags: Sequence[str]) -> dict[str, CameraConfig]:
     """Each tracks with the first detector, and a file loops. No error quotes a flag, which may hold a password."""
-    if with_passwords := [flag for flag in flags if masked(flag) != flag]:
+    if with_passwords := [flag for flag in flags if _masked(flag) != flag]:
         _hide(with_passwords)
         log.warning(
             "A --camera has a password. It stays in the shell's history, and in the command line of whatever started "
@@ -42,6 +42,11 @@ def cameras_of(flags: Sequence[str]) -> dict[str, CameraConfig]:
     return cameras
 
 
+def _masked(flag: str) -> str:
+    name, equals, url = flag.partition("=")
+    return masked(flag) if ":" in name else name + equals + masked(url)
+
+
 def _hide(flags: Sequence[str]) -> None:
     """From `ps`, which reads the arguments in this process's own memory."""
     with suppress(OSError, ValueError):
@@ -49,5 +54,5 @@ def _hide(flags: Sequence[str]) -> None:
         if 0 < start < end:
             arguments = ctypes.string_at(start, end - start)
             for flag in flags:
-                arguments = arguments.replace(os.fsencode(flag), os.fsencode(masked(flag)))
+                arguments = arguments.replace(os.fsencode(flag), os.fsencode(_masked(flag)))
             ctypes.memmove(start, arguments.ljust(end - start, b"\0"), end - start)

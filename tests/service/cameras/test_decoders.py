@@ -3,6 +3,7 @@
 import base64
 import socket
 import ssl
+import struct
 import subprocess
 import time
 
@@ -108,17 +109,46 @@ def test_frames_follow_a_change_of_size_and_are_scaled_down_to_max_width(decoder
     assert shown(clip) == [0, 1, 2] * 2
 
 
-def test_after_a_damaged_frame_all_are_skipped_up_to_a_key_frame(decoder, clips, tmp_path, monkeypatch):
-    monkeypatch.setenv("STANDIN_CORRUPT_FRAME", "2")
-    with av.open(str(clips["h264"])) as whole, av.open(str(tmp_path / "damaged.mp4"), "w") as damaged:
-        stream = damaged.add_stream_from_template(whole.streams.video[0])
+def with_third_frame(clip, path, change):
+    with av.open(str(clip)) as whole, av.open(str(path), "w") as changed:
+        stream = changed.add_stream_from_template(whole.streams.video[0])
         for number, packet in enumerate(each for each in whole.demux() if each.size):
-            copy = av.Packet(cut_short(bytes(packet)) if number == 2 else bytes(packet))
+            copy = av.Packet(change(bytes(packet)) if number == 2 else bytes(packet))
             copy.pts, copy.dts, copy.time_base = packet.pts, packet.dts, packet.time_base
             copy.stream, copy.is_keyframe = stream, packet.is_keyframe
-            damaged.mux(copy)
-    clip = DecodedClip(spec_of(tmp_path / "damaged.mp4", decoder=decoder))
+            changed.mux(copy)
+    return path
+
+
+@pytest.mark.parametrize("codec", ["h264", "h265"])
+def test_after_a_damaged_frame_all_are_skipped_up_to_a_key_frame(decoder, codec, clips, tmp_path, monkeypatch):
+    monkeypatch.setenv("STANDIN_CORRUPT_FRAME", "2")
+    clip = DecodedClip(spec_of(with_third_frame(clips[codec], tmp_path / "damaged.mp4", cut_short), decoder=decoder))
     assert (shown(clip), clip.skipped) == ([0, 1, 5, 6, 7, 8, 9], {"damaged": 3})
+
+
+@pytest.mark.parametrize(("codec", "header"), [("h264", b"\x06"), ("h265", b"\x4e\x01")])
+def test_faulty_metadata_costs_no_frame(codec, header, clips, tmp_path):
+    sei = header + b"\x05\xf0shorter than it says\x80"
+    path = with_third_frame(clips[codec], tmp_path / "clip.mp4", lambda unit: len(sei).to_bytes(4, "big") + sei + unit)
+    assert shown(DecodedClip(spec_of(path))) == list(range(10))
+
+
+def test_a_phones_video_is_turned_upright(tmp_path):
+    path = write_clip(tmp_path / "clip.mp4", [np.rot90(PICTURES[3]).copy()])
+    stored, one = path.read_bytes(), 1 << 16
+    upright, clockwise = (
+        struct.pack(">9i", *each, 0, 0, 0, 1 << 30) for each in ((one, 0, 0, 0, one), (0, one, 0, -one, 0))
+    )
+    path.write_bytes(clockwise.join(stored.rsplit(upright, 1)))  # the track's matrix
+    clip = DecodedClip(spec_of(path, max_width=240))
+    assert (shown(clip), clip.frames[0].width, clip.frames[0].height) == ([3], 240, 136)
+
+
+def test_uncompressed_frames_as_from_usb_need_no_hardware(tmp_path):
+    path = write_clip(tmp_path / "clip.nut", PICTURES[:2], "rawvideo", pix_fmt="yuyv422")
+    clip = DecodedClip(spec_of(path, decoder="gstreamer"))
+    assert (shown(clip), clip.decoder, clip.frames[0].pixel_format) == ([0, 1], "ffmpeg (rawvideo)", "nv12")
 
 
 @pytest.mark.parametrize(("codec", "transport"), [("h264", "tcp"), ("h265", "udp")])

@@ -101,6 +101,12 @@ def test_a_faulty_flag_is_explained_without_its_password(flag, caplog):
     assert SECRET not in str(raised.value) + caplog.text
 
 
+def test_a_flag_tracks_and_loops_a_file_and_its_name_is_no_password(caplog):
+    cameras = cameras_of(["bypass=clip.mp4", "gate=rtsp://me@cam/"])
+    assert [(each.track, each.loop) for each in cameras.values()] == [(True, True), (True, False)]
+    assert not caplog.text
+
+
 def test_a_url_in_the_place_of_the_configuration_is_not_quoted(tmp_path):
     with pytest.raises(
         AbreastError, match=r"^The configuration is a file, not a URL. Give a camera as --camera NAME=URL.$"
