@@ -2,20 +2,23 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 from pycocotools import mask as coco
 
+from service.common.boxes import iou
 from tests.boxes import box_rows, match_images
 from tests.scenes import assert_error, shapes_table
 from tests.servers import run_abreast, serving
+from tests.service.lanes.test_abreast import CUDA_LIBRARY
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # pycocotools' own
 
 DETECTORS = ("yolo11n", "yolo26n", "yolov8n-seg", "yolo11n-pose", "yolox_nano")
 WHOLE = bool(os.environ.get("ABREAST_TEST_ZOO"))
-ON_THE_DLA = DETECTORS if WHOLE else ("yolov8n-seg", "yolox_nano")
+ON_THE_DLA = DETECTORS if WHOLE else ("yolo11n", "yolov8n-seg", "yolox_nano")
 SQUARE = [32, 16, 48, 32]
 ANCHORS = {
     "darknet-head-given-anchors": [[4, 4, 8, 8, 12, 12], [20, 20, 30, 30, 40, 40]],
@@ -56,11 +59,12 @@ def jetson(shared_data):
         yield server
 
 
-def replies(server, data, name, count=40):
+def replies(server, data, name, count=40, **parameters):
     reference = dict(list(json.loads((data / "golden" / f"{name}.json").read_text()).items())[:count])
     assert len(reference) == count
     return reference, {
-        file: server.infer(name, (data / "coco" / "images" / file).read_bytes()).json() for file in reference
+        file: server.infer(name, (data / "coco" / "images" / file).read_bytes(), **parameters).json()
+        for file in reference
     }
 
 
@@ -96,6 +100,31 @@ def test_a_detector_gives_its_reference_on_the_cpu(server, shared_data, name):
 @pytest.mark.parametrize("name", ON_THE_DLA)
 def test_a_detector_gives_its_reference_on_the_stand_in_dla(jetson, shared_data, name):
     assert_like_the_reference(jetson, shared_data, name, 40 if WHOLE else 8, 0.95, pixels=3, score=0.03)
+    assert_no_cuda(jetson)
+
+
+def assert_no_cuda(server):
+    assert not CUDA_LIBRARY.search(Path(f"/proc/{server.lanes()['dla:0']['pid']}/maps").read_text())
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.skipif(not WHOLE, reason="calibration takes minutes; set ABREAST_TEST_ZOO=1")
+@pytest.mark.parametrize("name", ["yolo11n", "yolo26n"])
+def test_a_detector_in_segments_finds_its_references_boxes_in_int8(shared_data, name):
+    """By the measure of `abreast eval`: rounding moves a score, so its partner may be weaker."""
+    path, calibration = shared_data / "zoo" / f"{name}.onnx", shared_data / "imagenet" / "images"
+    config = shapes_table(name, "dla:0", path=str(path), precision="int8", calibration=str(calibration))
+    with serving(config=config, jetson=True, ready_within=900) as server:
+        reference, answers = replies(server, shared_data, name, conf=0.1)
+        assert_no_cuda(server)
+    found = []
+    for file, rows in reference.items():
+        boxes = box_rows(answers[file]["detections"])
+        for row in box_rows([row[:6] for row in rows]):
+            found.append(iou(row[None, :4], boxes[boxes[:, 5] == row[5], :4]).max(initial=0))
+    share = np.mean(np.greater_equal(found, 0.5))
+    print(f"{name} in INT8: {share:.1%} of {len(found)} boxes, at a median IoU of {np.median(found):.3f}")
+    assert share >= 0.9
 
 
 def test_ultralytics_classifier_gives_its_reference(server, shared_data):

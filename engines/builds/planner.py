@@ -32,7 +32,7 @@ from engines.tasks.recognition import read_task
 from engines.tasks.registry import TASKS
 
 LEAST_DLA_SHARE = 0.2  # of the multiply-adds: below it, a "DLA model" would really be a CPU model
-LEAST_SHARE_BY_RETURNING = 0.9  # off the CPU, for a model that only segments bring to the DLA. Else the GPU is better
+LEAST_SHARE_BY_RETURNING = 0.9  # for a model that fits only in segments. With more on the CPU, the GPU is better
 MOST_DLA_SEGMENTS = 4  # of a core's 16 loadables, so that two such models can be reloaded at once
 _SLOW_FP16 = (
     "FP16 is several times slower than INT8 on Orin's DLA. For INT8, on JetPack 6, "
@@ -191,8 +191,7 @@ def _cut(build_config: BuildConfig, rejected: Mapping[str, str], network: Networ
             "Run this model on the GPU."
         )
     in_one, total_macs = cut_for_dla(network, rejected), total_multiply_adds(network)
-    most = MOST_DLA_SEGMENTS
-    cut = cut_into_segments(network, in_one, rejected, most, build_config.unsupported_on == "gpu")
-    off_cpu = sum(total_multiply_adds(graph) for kind, graph in cut.segments if kind != "cpu")
-    fits = _enough(total_multiply_adds(in_one.device), total_macs) or off_cpu >= LEAST_SHARE_BY_RETURNING * total_macs
-    return cut if fits else in_one
+    use_gpu = build_config.unsupported_on == "gpu"
+    cut = cut_into_segments(network, in_one, rejected, build_config.max_dla_segments or MOST_DLA_SEGMENTS, use_gpu)
+    fits_anyway = use_gpu or _enough(total_multiply_adds(in_one.device), total_macs)
+    return cut if fits_anyway or total_multiply_adds(cut.device) >= LEAST_SHARE_BY_RETURNING * total_macs else in_one

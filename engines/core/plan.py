@@ -83,6 +83,7 @@ class BuildConfig(Record):
     calibration: Path | None = None  # a folder of images, or a TensorRT calibration cache
     fp16_layers: tuple[str, ...] = ()  # node names or glob patterns that stay FP16 in an INT8 build
     unsupported_on: Literal["cpu", "gpu"] = "cpu"  # where the layers go that the DLA cannot run
+    max_dla_segments: int | None = None  # None lets the planner choose
     max_batch: int | None = None  # on the GPU; None lets the builder choose
 
 

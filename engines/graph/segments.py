@@ -19,7 +19,7 @@ def cut_into_segments(
     """`in_one` is the best cut with one part on the DLA. It is the result itself, unless segments are faster."""
     if in_one.tail is None or not in_one.device.nodes:
         return in_one
-    network = network.between(network.inputs, network.outputs)
+    network = replace(network, nodes=network.between(network.inputs, network.outputs).nodes)
     objections = {node: reason for node in network.nodes if (reason := own_objection(network, node, rejected))}
     search = Alternation(network, objections)
     plain = search.earliest(in_one.tail.nodes)

@@ -26,7 +26,7 @@ class SegmenterAnswer(BaseModel):
     detections: list[MaskedDetection] = Field(description="Best first.")
 
 
-class Segment(Detect):
+class Segmentation(Detect):
     name = "segment"
     noun = "a segmenter"
     expected_outputs = "YOLO boxes with mask coefficients, and their prototypes"

@@ -39,6 +39,13 @@ AnchorsOption = Annotated[
     list[str] | None,
     typer.Option(metavar="W,H,...", help="For an export that ends at its head: once a level, finest first."),
 ]
+UnsupportedOnOption = Annotated[
+    str | None,
+    typer.Option(metavar="D", help="Where heavy layers go that the DLA cannot run: cpu (the default) or gpu."),
+]
+MaxDlaSegmentsOption = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="The most pieces that the DLA's part is cut into. Default: 4.")
+]
 
 
 def model_settings(

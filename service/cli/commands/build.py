@@ -1,6 +1,6 @@
 """abreast build"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,7 +27,7 @@ def command(
     from service.models.placement import place
     from service.models.selection import load_config
 
-    builds = []
+    builds: list[dict[str, Any]] = []
     placements = place(load_config(config, model))
     for placement in placements:
         plan = placement.artifact.plan
@@ -39,9 +39,12 @@ def command(
                 "task": plan.task,
                 "precision": plan.precision,
                 "folder": str(placement.artifact.folder),
+                "segments": [segment.device for segment in plan.segments],
+                "parts": [str(part.folder) for part in placement.artifact.parts.values()],
             }
         )
-    used = {folder for each in placements for folder in (each.artifact.folder, each.artifact.plan_folder) if folder}
+    artifacts = [artifact for placement in placements for artifact in placement.artifact.builds()]
+    used = {folder for artifact in artifacts for folder in (artifact.folder, artifact.plan_folder) if folder}
     pruned = pruning.prune(abreast_home() / "store", used) if prune else None
     if as_json:
         report: dict[str, object] = {"builds": builds}
@@ -52,6 +55,10 @@ def command(
         return
     for build in builds:
         results.print("{model} is built for {device} in {precision}: {folder}".format(**build), soft_wrap=True)
+        if build["segments"]:
+            results.print(f"  Its segments run on: {', '.join(build['segments']).upper()}", soft_wrap=True)
+        for folder in build["parts"]:
+            results.print(f"  A segment for the GPU: {folder}", soft_wrap=True)
     if pruned is not None:
         results.print(f"Plans and builds removed: {len(pruned.removed)}, of {pruned.freed_bytes / MEGABYTE:.1f} MB.")
         for folder in pruned.in_use:

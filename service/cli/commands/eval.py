@@ -15,12 +15,14 @@ from service.cli.model_settings import (
     Fp16LayerOption,
     InputSizeOption,
     LabelsOption,
+    MaxDlaSegmentsOption,
     ModelArgument,
     OutputFormOption,
     PrecisionOption,
     PreprocessOption,
     SettingsOption,
     TaskOption,
+    UnsupportedOnOption,
     model_settings,
 )
 from service.cli.options import JsonOption, notes, print_json, results
@@ -62,6 +64,8 @@ def command(
     preprocess: PreprocessOption = None,
     input_size: InputSizeOption = None,
     anchors: AnchorsOption = None,
+    unsupported_on: UnsupportedOnOption = None,
+    max_dla_segments: MaxDlaSegmentsOption = None,
     config: SettingsOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -88,6 +92,8 @@ def command(
         preprocess=preprocess,
         input_size=input_size,
         anchors=anchors,
+        unsupported_on=unsupported_on,
+        max_dla_segments=max_dla_segments,
     )
     files = image_files(images)
     if annotations is None:

@@ -12,18 +12,22 @@ from service.cli.model_settings import (
     Fp16LayerOption,
     InputSizeOption,
     LabelsOption,
+    MaxDlaSegmentsOption,
     ModelArgument,
     OutputFormOption,
     PrecisionOption,
     PreprocessOption,
     SettingsOption,
     TaskOption,
+    UnsupportedOnOption,
     model_settings,
 )
 from service.cli.options import JsonOption, notes, print_json, results
 
 if TYPE_CHECKING:
-    from engines.core.plan import BuildConfig
+    from collections.abc import Sequence
+
+    from engines.core.plan import BuildConfig, TensorSpec
     from service.config.schema import ModelConfig
 
 _LEAST_STEADINESS = 0.05
@@ -41,6 +45,8 @@ def command(
     input_size: InputSizeOption = None,
     anchors: AnchorsOption = None,
     labels: LabelsOption = None,
+    unsupported_on: UnsupportedOnOption = None,
+    max_dla_segments: MaxDlaSegmentsOption = None,
     config: SettingsOption = None,
     images: Annotated[
         Path | None,
@@ -54,7 +60,7 @@ def command(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show how a model is read, what runs on the DLA, and what moves to the CPU and why. Needs no Jetson.
+    """Show how a model is read, what runs on the DLA, and what moves off it and why. Needs no Jetson.
 
     Example: abreast inspect yolov5s.onnx
     """
@@ -70,6 +76,8 @@ def command(
         labels=labels,
         input_size=input_size,
         anchors=anchors,
+        unsupported_on=unsupported_on,
+        max_dla_segments=max_dla_segments,
     )
     if out and not images:
         raise AbreastError("--out is where the results for --images are drawn. Give --images too.")
@@ -80,10 +88,11 @@ def command(
         if trial is None:
             raise
         raise AbreastError("\n".join([str(question), *_trial(trial, is_open=True)])) from None
+    facts["pipelines"] = _pipelines_with(model, config) if config else []
     if as_json:
         print_json(facts)
         return
-    lines = [f"{model}: {_task(facts)}", *_reading(facts), *_cut(facts)]
+    lines = [f"{model}: {_task(facts)}", *_reading(facts), *_cut(facts), *_pipelines(facts)]
     if nodes:
         lines += ["", "Nodes on the DLA", *_columns([list(node.values()) for node in facts["dla_nodes"]])]
     if trial:
@@ -112,11 +121,11 @@ def _inspect(build_config: "BuildConfig") -> dict[str, Any]:
     from engines.builds.planner import draft_plan, poor_fit
     from engines.core.tensors import size_bytes
 
+    def described(specs: "Sequence[TensorSpec]") -> list[dict[str, Any]]:
+        return [{**spec.model_dump(), "bytes": size_bytes(spec)} for spec in specs]
+
     plan, cut = draft_plan(build_config, "dla")
     refusal = poor_fit(plan, cut)
-    inputs, outputs = (
-        [{**spec.model_dump(), "bytes": size_bytes(spec)} for spec in specs] for specs in (plan.inputs, plan.outputs)
-    )
     return {
         **plan.model_dump(include={"task", "decoding", "precision", "image", "head", "class_count", "labels"}),
         **plan.model_dump(include={"grid", "table", "reading", "assumed", "question"}),
@@ -127,14 +136,36 @@ def _inspect(build_config: "BuildConfig") -> dict[str, Any]:
         "total_macs": plan.total_macs,
         "crossing_bytes": sum(size_bytes(spec) for spec in plan.outputs),
         "traffic_bytes": plan.traffic_bytes,
-        "inputs": inputs,
-        "outputs": outputs,
+        "inputs": described(plan.inputs),
+        "outputs": described(plan.outputs),
+        "segments": [
+            {
+                **segment.model_dump(),
+                "inputs": described(segment.inputs),
+                "outputs": described(segment.outputs),
+                "nodes": [node.name for node in subgraph.graph.nodes],
+            }
+            for segment, subgraph in zip(plan.segments, cut.segments, strict=True)
+        ],
         **plan.model_dump(include={"moved", "rewrites", "warnings"}),
         "dla_nodes": [
             {"name": node.name, "op": node.op, "precision": "fp16" if node.name in plan.fp16_nodes else plan.precision}
             for node in cut.device.nodes
         ],
     }
+
+
+def _pipelines_with(model: Path, config: Path) -> list[dict[str, Any]]:
+    from service.config.schema import Config
+    from service.config.toml_files import read_toml
+
+    settings = read_toml(config, Config)
+    names = {name for name, entry in settings.models.items() if entry.path.samefile(model)}
+    return [
+        {"name": name, **pipeline.model_dump()}
+        for name, pipeline in settings.pipelines.items()
+        if names.intersection(pipeline.models)
+    ]
 
 
 def _task(facts: dict[str, Any]) -> str:
@@ -192,7 +223,7 @@ def _cut(facts: dict[str, Any]) -> list[str]:
             for way, key in (("in", "inputs"), ("out", "outputs"))
             for t in facts[key]
         ]
-        lines += [*_columns(summary, indent=""), "", "The cut", *_columns(tensors)]
+        lines += [*_columns(summary, indent=""), "", "The cut", *_columns(tensors), *_segments(facts)]
     if facts["head"]:
         lines += ["", "The YOLO head: Abreast decodes the boxes on the CPU, in place of the nodes after the cut"]
         lines += _columns(
@@ -205,13 +236,43 @@ def _cut(facts: dict[str, Any]) -> list[str]:
         lines += ["", "The anchor-free head: Abreast decodes the boxes on the CPU, in place of its last nodes"]
     if facts["rewrites"]:
         lines += ["", "Changes", *(f"  {note}" for note in facts["rewrites"])]
-    if facts["moved"]:
-        lines += ["", f"Moved to the CPU: {len(facts['moved'])} node{'s' * (len(facts['moved']) > 1)}"]
-        lines += _columns([[node["name"], node["op"], node["reason"]] for node in facts["moved"]])
+    on_gpu = {name for segment in facts["segments"] if segment["device"] == "gpu" for name in segment["nodes"]}
+    for device in ("CPU", "GPU"):
+        if moved := [node for node in facts["moved"] if (node["name"] in on_gpu) == (device == "GPU")]:
+            lines += ["", f"Moved to the {device}: {_nodes(moved)}"]
+            lines += _columns([[node["name"], node["op"], node["reason"]] for node in moved])
     if not facts["refusal"]:
         lines += ["", "This follows Orin's documented rules. TensorRT may move more nodes in `abreast build`."]
         lines += [warning for warning in facts["warnings"] if warning not in facts["assumed"]]
     return lines
+
+
+def _segments(facts: dict[str, Any]) -> list[str]:
+    from_host, rows = {tensor["name"] for tensor in facts["inputs"]}, []
+    for number, segment in enumerate(facts["segments"], 1):
+        share = f"{_share(segment['macs'] / facts['total_macs'])} of the multiply-adds"
+        passed = [
+            tensor for tensor in segment["inputs"] if segment["device"] == "dla" and tensor["name"] not in from_host
+        ]
+        in_place = f"reads {sum(tensor['bytes'] for tensor in passed):,} bytes where the DLA left them" * bool(passed)
+        rows.append([str(number), segment["device"].upper(), _nodes(segment["nodes"]), share, in_place])
+    return ["", "Segments, in the order in which they run", *_columns(rows)] if rows else []
+
+
+def _pipelines(facts: dict[str, Any]) -> list[str]:
+    def crop(each: dict[str, Any]) -> str:
+        classes = ", ".join(map(str, each["classes"] or ["any class"]))
+        return f"{each['model']} on up to {each['max_count']} crops of {classes}"
+
+    rows = [
+        [pipeline["name"], f"{pipeline['detector']}, then {'; '.join(map(crop, pipeline['crops']))}"]
+        for pipeline in facts["pipelines"]
+    ]
+    return ["", "Its pipelines", *_columns(rows)] if rows else []
+
+
+def _nodes(nodes: list[Any]) -> str:
+    return f"{len(nodes)} node{'s' * (len(nodes) != 1)}"
 
 
 def _share(share: float) -> str:

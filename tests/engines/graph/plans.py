@@ -20,12 +20,23 @@ def noise(plan, seed=1):
 
 
 def run_plan(plan, folder, feeds):
+    if plan.segments:
+        return _run_segments(plan, folder, feeds)
     values = run(folder / DEVICE_GRAPH_FILE, feeds)
     assert {name: value.shape for name, value in values.items()} == {spec.name: spec.shape for spec in plan.outputs}
     if plan.tail_inputs:
         values = run(folder / TAIL_GRAPH_FILE, {name: (feeds | values)[name] for name in plan.tail_inputs})
     assert {name: value.shape for name, value in values.items()} == {spec.name: spec.shape for spec in plan.results}
     return values
+
+
+def _run_segments(plan, folder, feeds):
+    known = dict(feeds)
+    for index, segment in enumerate(plan.segments):
+        values = run(folder / plan.graph_file(index), {spec.name: known[spec.name] for spec in segment.inputs})
+        assert {name: value.shape for name, value in values.items()} == {s.name: s.shape for s in segment.outputs}
+        known |= values
+    return {spec.name: known[spec.name] for spec in plan.results}
 
 
 def assert_exact(path, plan, folder):

@@ -16,16 +16,16 @@ from tests.engines.graph.plans import assert_exact, device_nodes, device_ops, pl
 UNSUPPORTED = ("Erf", "Softplus", "Elu", "Neg")
 
 
-def random_graph(path, seed):
+def random_graph(path, seed, steps=(4, 11), more_often=()):
     """A few supported and unsupported nodes, each on earlier tensors of any size."""
     graph = graphs.Graph(seed)
     random = graph.random
     tensors = {graph.input("x", [1, 3, 12, 12]): (3, 12)}
     tensors[graph.conv("x", 3, 40, 5)] = (40, 12)
-    for _ in range(random.integers(4, 11)):
+    for _ in range(random.integers(*steps)):
         name = str(random.choice(list(tensors)[-4:]))
         channels, side = tensors[name]
-        kind = random.choice(["conv", "unary", "unsupported", "pool", "larger", "join", "slice"])
+        kind = random.choice(["conv", "unary", "unsupported", "pool", "larger", "join", "slice", *more_often])
         if kind == "conv":
             after = int(random.integers(1, 40))
             tensors[graph.conv(name, channels, after, gain=1)] = (after, side)

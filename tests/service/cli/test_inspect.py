@@ -11,6 +11,7 @@ from service.models.defaults.embedded import SHAPES_MODEL
 from tests import graphs
 from tests.heads import Detector, Form
 from tests.scenes import distinct_pictures
+from tests.segmented import segmented_classifier
 
 
 def inspect(*arguments):
@@ -106,3 +107,20 @@ def test_a_model_without_classes_is_not_said_to_have_any(tmp_path):
     graphs.backbone(tmp_path / "b.onnx")
     (line,) = (line for line in inspect(tmp_path / "b.onnx").splitlines() if "a feature extractor" in line)
     assert line.endswith(": a feature extractor, for 32x32 images")
+
+
+def test_segments_and_the_pipelines_of_a_configuration_are_shown(tmp_path):
+    path = segmented_classifier(tmp_path / "m.onnx", tail=True)
+    (tmp_path / "a.toml").write_text(
+        f'[models.finder]\npath = "{SHAPES_MODEL}"\n[models.m]\npath = "m.onnx"\nunsupported_on = "gpu"\n'
+        '[pipelines.both]\ndetector = "finder"\ncrops = [{ model = "m", classes = ["circle", 2], max_count = 3 }]'
+    )
+    facts = inspect(path, "--json")
+    assert [segment["device"] for segment in facts["segments"]] == ["dla", "cpu", "dla", "cpu"]
+    assert facts["dla_share"] == sum(segment["macs"] for segment in facts["segments"][::2]) / facts["total_macs"]
+    assert "after0" in {node["name"] for node in facts["dla_nodes"]} & set(facts["segments"][2]["nodes"])
+    assert inspect(path, "--json", "--max-dla-segments", 1)["segments"] == []
+    text = " ".join(inspect(path, "--config", tmp_path / "a.toml").split())
+    for part in ("2 GPU 12 nodes", "reads 32,768 bytes where", "to the GPU: 12 nodes", "to the CPU: 1 node "):
+        assert part in text
+    assert "both finder, then m on up to 3 crops of circle, 2" in text

@@ -14,7 +14,7 @@ from engines.core.tensors import block_count, row_bytes, size_bytes
 from engines.dla.descriptors import DATA_FORMATS
 from engines.tasks.yolo.head_reader import BYTES_PER_LONE_READ
 from service.tools.doctor.machine import Machine
-from service.tools.doctor.selftest.cases import CONVOLUTIONS, WITH_CONSTANTS, WITH_SILU
+from service.tools.doctor.selftest.cases import CONVOLUTIONS, IN_SEGMENTS, WITH_CONSTANTS, WITH_SILU
 from service.tools.doctor.selftest.evidence import Attempt, Evidence
 
 Verdict = Literal["confirmed", "refuted", "unsettled"]
@@ -173,6 +173,19 @@ def _whole_and_right(name: str, machine: Machine, evidence: Evidence) -> Judgeme
     return name in right, f"{name} is right on {'a' if name in right else 'no'} core."
 
 
+def _shared_buffers(machine: Machine, evidence: Evidence) -> Judgement:
+    built = [evidence.loadables[each.name] for each in IN_SEGMENTS if each.name in evidence.loadables]
+    names = [case.name for case in built if len(case.artifact.plan.device_segments()) == 2]
+    if not names:
+        return None, "No model of two DLA segments was built."
+    right = {attempt.case.name for attempt in _right(evidence.dla_attempts)}
+    if not right:
+        return NO_RUN
+    if wrong := [name for name in names if name not in right]:
+        return False, f"{wrong[0]} is right on no core. Set max_dla_segments = 1 for every model."
+    return True, f"Right results came from {' and '.join(names)}."
+
+
 def _context_shows(machine: Machine, evidence: Evidence) -> Judgement:
     states = [attempt.run.cuda for attempt in evidence.attempts if attempt.device.kind == "gpu" and attempt.run]
     if not states or states[0] is None:
@@ -251,6 +264,11 @@ _ASSUMPTIONS: tuple[tuple[str, str, Callable[[Machine, Evidence], Judgement]], .
         "SiLU scales",
         "With one INT8 scale for a SiLU's three tensors, the DLA does not round the sigmoid to it.",
         partial(_whole_and_right, WITH_SILU.name),
+    ),
+    (
+        "shared buffers",
+        "Two handles of a core can import one buffer, and one loadable reads it as the other wrote it.",
+        _shared_buffers,
     ),
     ("context check", "The check for a CUDA context sees one where there is one.", _context_shows),
     ("container", "The image and the NVIDIA runtime bring every library and device node.", _container),

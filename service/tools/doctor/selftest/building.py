@@ -9,7 +9,7 @@ from engines.core.errors import AbreastError
 from engines.core.payloads import Detections, EncodedImage, Options, Tensors
 from engines.core.plan import Artifact, BuildConfig, Precision
 from service.models.defaults.embedded import SHAPES_MODEL, SHAPES_PICTURE
-from service.tools.doctor.selftest.cases import CONFIDENT, Case, Convolution
+from service.tools.doctor.selftest.cases import CONFIDENT, IN_SEGMENTS, Case, Convolution
 
 INT8_STEPS = 127
 
@@ -18,7 +18,7 @@ def build_convolution(convolution: Convolution, folder: Path) -> Case:
     import numpy as np
 
     from engines.cpu.session import open_session
-    from service.tools.doctor.selftest.graphs import SILU_INPUT, SILU_RANGE, convolution_graph
+    from service.tools.doctor.selftest.graphs import SEGMENT_RANGES, SILU_INPUT, SILU_RANGE, convolution_graph
 
     random, shape = np.random.default_rng(0), convolution.input_shape  # so that a report's reader can do the same
     model = convolution_graph(convolution, random).SerializeToString()
@@ -28,7 +28,8 @@ def build_convolution(convolution: Convolution, folder: Path) -> Case:
 
     path, scales = folder / f"{convolution.name}.onnx", folder / f"{convolution.name}.cache"
     path.write_bytes(model)
-    ranges = {"input": 1.0, "output": float(np.abs(outputs).max()), SILU_INPUT: SILU_RANGE}
+    ranges = {"input": 1.0, "output": float(np.abs(outputs).max())}
+    ranges |= SEGMENT_RANGES if convolution in IN_SEGMENTS else {SILU_INPUT: SILU_RANGE}
     lines = [f"{name}: {struct.pack('>f', largest / INT8_STEPS).hex()}" for name, largest in ranges.items()]
     scales.write_text("\n".join(["TRT-8600-EntropyCalibration2", *lines]), encoding="ascii")
     return Case(

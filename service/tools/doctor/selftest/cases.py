@@ -25,7 +25,7 @@ class Convolution:
     input_shape: tuple[int, int, int, int]
     output_layout: Layout
     output_channels: int
-    then: Literal["constants", "SiLU"] | None = None
+    then: Literal["constants", "SiLU", "two segments"] | None = None
 
     @property
     def name(self) -> str:
@@ -48,7 +48,18 @@ def _convolutions(precision: Precision, blocked: Layout) -> tuple[Convolution, .
 
 WITH_CONSTANTS = Convolution("fp16", "dla_hwc4", (1, 3, 7, 21), "chw16", 19, "constants")
 WITH_SILU = Convolution("int8", "dla_hwc4", (1, 3, 7, 21), "chw16", 19, "SiLU")
-CONVOLUTIONS = (*_convolutions("fp16", "chw16"), *_convolutions("int8", "chw32"), WITH_CONSTANTS, WITH_SILU)
+# Large enough for the planner to find the return to the DLA worth its cost.
+IN_SEGMENTS = (
+    Convolution("fp16", "dla_hwc4", (1, 3, 23, 37), "chw16", 45, "two segments"),
+    Convolution("int8", "dla_hwc4", (1, 3, 23, 37), "chw16", 45, "two segments"),
+)
+CONVOLUTIONS = (
+    *_convolutions("fp16", "chw16"),
+    *_convolutions("int8", "chw32"),
+    WITH_CONSTANTS,
+    WITH_SILU,
+    *IN_SEGMENTS,
+)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from service.tools.doctor.selftest.cases import Convolution
 
 SILU_INPUT = "sums"
 SILU_RANGE = 90.0  # a sigmoid rounded to this scale would give 0.7 for 1, which no tolerance hides
+SEGMENT_RANGES = {"passing": 1.5, "leaving": 2.5, "returning": 1.0, "joined": 2.0}
 
 
 def convolution_graph(convolution: Convolution, random: np.random.Generator) -> onnx.ModelProto:
@@ -31,6 +32,17 @@ def convolution_graph(convolution: Convolution, random: np.random.Generator) -> 
     elif convolution.then == "SiLU":
         constants["weights"] *= 10  # to fill the range
         layers = [("Sigmoid", [SILU_INPUT], "gate"), ("Mul", [SILU_INPUT, "gate"], "output")]
+    elif convolution.then == "two segments":  # the CPU computes the Softsign, and the features pass around it
+        constants["weights"] /= 6  # within SEGMENT_RANGES
+        constants["branch"] = random.uniform(-1, 1, (count, count, 1, 1)).astype(np.float32) / 3
+        constants["last"] = random.uniform(-1, 1, (count, count, 5, 5)).astype(np.float32)
+        layers = [
+            ("Conv", ["passing", "branch"], "leaving"),
+            ("Softsign", ["leaving"], "returning"),
+            ("Add", ["passing", "returning"], "joined"),
+            ("Conv", ["joined", "last"], "output"),
+        ]
+        height, width = height - 4, width - 4
     first = layers[0][1][0] if layers else "output"
     graph = helper.make_graph(
         [

@@ -54,7 +54,7 @@ def make_report(examination: Examination, evidence: Evidence) -> dict[str, Any]:
         "dla_driver": next((attempt.run.driver for attempt in evidence.dla_attempts if attempt.run), None),
         "loadables": {
             name: {
-                "plan": case.artifact.plan.model_dump(mode="json", include={"inputs", "outputs", "moved"}),
+                "plan": case.artifact.plan.model_dump(mode="json", include={"inputs", "outputs", "moved", "segments"}),
                 "descriptors": evidence.descriptors.get(name),
             }
             for name, case in evidence.loadables.items()

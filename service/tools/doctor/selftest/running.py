@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from ctypes import c_void_p
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from engines.builds.loading import open_engine
@@ -16,7 +17,7 @@ from engines.core.plan import Artifact
 from engines.dla import cudla
 from engines.dla.descriptors import read_descriptors
 from engines.dla.engine import DlaEngine
-from engines.dla.loadables import LOADABLE_FILE
+from engines.dla.loadables import loadable_file
 from service.tools.doctor.selftest.cases import Case, distance
 from service.tools.doctor.selftest.context import CudaState, cuda_state
 
@@ -50,8 +51,13 @@ def run_case_on_cue(case: Case, device: Device, seconds: float) -> Generator[Non
 
 
 def raw_descriptors(artifact: Artifact) -> dict[str, list[dict[str, Any]]]:
-    """Not through the engine, which refuses to open just where the descriptors are a surprise."""
-    library, loadable = cudla.load(), (artifact.folder / LOADABLE_FILE).read_bytes()
+    """Of all its loadables. Not through the engine, which refuses to open just where they are a surprise."""
+    segments = [_descriptors_of(artifact.folder / loadable_file(index)) for index in artifact.plan.device_segments()]
+    return {side: [each for segment in segments for each in segment[side]] for side in ("inputs", "outputs")}
+
+
+def _descriptors_of(path: Path) -> dict[str, list[dict[str, Any]]]:
+    library, loadable = cudla.load(), path.read_bytes()
     device, module = c_void_p(), c_void_p()
     with ExitStack() as owner:
         library.cudlaCreateDevice(0, device, cudla.CUDLA_STANDALONE)
@@ -82,6 +88,11 @@ class _Exercise:
                 processor.load(self._prepared[turn], slot, options)
             for slot, _ in jobs:
                 engine.submit(slot)
+            for _ in range(len(self._case.artifact.plan.device_segments()) - 1):
+                for slot, turn in jobs:  # so that tasks of two loadables are queued together
+                    engine.wait(slot)
+                    processor.advance(self._prepared[turn], slot)
+                    engine.submit(slot)
             results = []
             for slot, turn in jobs:  # read at once, so that a fence which is signalled early shows
                 engine.wait(slot)

@@ -48,7 +48,7 @@ def runs_on(selftest, device):
 def test_it_passes_on_the_stand_ins_and_uses_them_properly(healthy):
     assert healthy.done.returncode == 0, healthy.done.stdout
     assert {check["outcome"] for check in healthy.checks.values()} == {"passed"}
-    assert [len(runs_on(healthy, device)) for device in ("dla:0", "dla:1", "gpu")] == [16, 16, 1]
+    assert [len(runs_on(healthy, device)) for device in ("dla:0", "dla:1", "gpu")] == [18, 18, 1]
     assert {"dla and gpu together", "dla:1 has no CUDA context", "dla:1 fences in a loop"} <= healthy.checks.keys()
     assert (healthy.report["format"], healthy.report["version"]) == ("abreast-selftest", 1)
     assert healthy.complaints == []
@@ -66,8 +66,9 @@ def test_every_layout_that_the_planner_chooses_is_run_and_dumped(healthy):
     inputs, outputs = set(), set()
     for name, loadable in healthy.report["loadables"].items():
         plan, descriptors = loadable["plan"], loadable["descriptors"]
-        assert {each["name"] for each in descriptors["outputs"]} == {f"{spec['name']}'" for spec in plan["outputs"]}
-        if "detector" not in name:
+        written = [spec["name"] for graph in plan["segments"][::2] or [plan] for spec in graph["outputs"]]
+        assert {each["name"] for each in descriptors["outputs"]} == {f"{name}'" for name in written}
+        if "detector" not in name and not plan["segments"]:
             (entering,), (leaving,) = plan["inputs"], plan["outputs"]
             assert f" {entering['layout']} " in name and name.endswith(leaving["layout"])
             inputs.add((entering["dtype"], entering["layout"]))
@@ -79,15 +80,22 @@ def test_every_layout_that_the_planner_chooses_is_run_and_dumped(healthy):
 
 def test_constants_and_a_silu_are_tried_whole_on_the_dla(healthy):
     loadables = healthy.report["loadables"]
-    assert [loadables[name]["plan"]["moved"] for name in loadables if " with " in name] == [[], []]
+    assert [loadables[name]["plan"]["moved"] for name in loadables if "constants" in name or "SiLU" in name] == [[], []]
+
+
+def test_a_padded_tensor_passes_between_two_dla_segments_in_each_precision(healthy):
+    plans = [each["plan"] for name, each in healthy.report["loadables"].items() if "two segments" in name]
+    assert [[segment["device"] for segment in plan["segments"]] for plan in plans] == [["dla", "cpu", "dla"]] * 2
+    passing = [spec for plan in plans for spec in plan["segments"][2]["inputs"] if spec not in plan["inputs"]]
+    assert [(spec["shape"][1], spec["layout"]) for spec in passing] == [(45, "chw16"), (45, "chw32")]
 
 
 def test_jetpack_7_skips_int8_and_passes_the_rest(tmp_path):
     selftest = run_selftest(tmp_path, STANDIN_TENSORRT_VERSION="11.4.1", STANDIN_DLA_CORES=1)
     assert selftest.done.returncode == 0, selftest.done.stdout
     skipped = [name for name, check in selftest.checks.items() if check["outcome"] != "passed"]
-    assert len(skipped) == 8 and all(name.startswith("build dla int8") for name in skipped)
-    assert len(runs_on(selftest, "dla:0")) == 8
+    assert len(skipped) == 9 and all(name.startswith("build dla int8") for name in skipped)
+    assert len(runs_on(selftest, "dla:0")) == 9
 
 
 def test_a_wrong_layout_is_caught_wherever_it_moves_a_value(faulty):

@@ -20,7 +20,7 @@ from service.tools.doctor.findings import Finding
 from service.tools.doctor.machine import Machine
 from service.tools.doctor.selftest import measuring
 from service.tools.doctor.selftest.assumptions import judge_assumptions
-from service.tools.doctor.selftest.cases import VALUE_TOLERANCE, WITH_CONSTANTS, WITH_SILU, Case, distance
+from service.tools.doctor.selftest.cases import IN_SEGMENTS, VALUE_TOLERANCE, WITH_CONSTANTS, WITH_SILU, Case, distance
 from service.tools.doctor.selftest.context import CudaState
 from service.tools.doctor.selftest.evidence import Attempt, Check, Evidence
 from service.tools.doctor.selftest.graphs import SILU_INPUT, SILU_RANGE, convolution_graph
@@ -68,8 +68,16 @@ def having(verdict, machine, evidence):
 def test_a_board_confirms_only_what_it_showed(orin, evidence):
     assert having("refuted", orin, evidence) == set()
     unseen = {"dla_linear descriptors", "chw32 descriptors", "layer rules", "constants", "SiLU scales", "container"}
-    assert having("unsettled", orin, evidence) | {"container"} == unseen
+    assert having("unsettled", orin, evidence) | {"container"} == unseen | {"shared buffers"}
     assert having("confirmed", orin, Evidence()) == {"NvSci versions", "core count"}
+
+
+def test_shared_buffers_are_judged_by_the_models_of_two_segments(orin, evidence):
+    plan = SimpleNamespace(task="raw", device_segments=lambda: {0: None, 2: None})
+    case = evidence.loadables[IN_SEGMENTS[0].name] = Case(IN_SEGMENTS[0].name, SimpleNamespace(plan=plan), (), ())
+    assert having("refuted", orin, evidence) == {"shared buffers"}
+    evidence.attempts += [Attempt(case, Device("dla", core), RUN, None) for core in (0, 1)]
+    assert "shared buffers" in having("confirmed", orin, evidence)
 
 
 def fail(evidence, failure, cores=(0, 1)):
