@@ -11,6 +11,7 @@ from service.tools.doctor.machine import Machine
 from service.tools.doctor.probes import Probes, run_probes
 from service.tools.doctor.system import system_findings
 from service.tools.doctor.tuning import tuning_findings
+from service.tools.doctor.video import video_findings
 
 
 @dataclass(frozen=True)
@@ -58,5 +59,7 @@ class Examination:
 
 def examine(root: Path = Path("/"), probes: Probes | None = None) -> Examination:
     """Findings come in the order in which one fault causes the next."""
-    machine = Machine(root, read_board(root), probes or run_probes())
-    return Examination(machine, (*system_findings(machine), *library_findings(machine), *tuning_findings(machine)))
+    board = read_board(root)
+    machine = Machine(root, board, probes or run_probes(board.is_jetson))
+    parts = (system_findings, library_findings, video_findings, tuning_findings)
+    return Examination(machine, tuple(finding for part in parts for finding in part(machine)))

@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from engines.core.errors import DeviceUnavailable
-from service.models.defaults.embedded import SHAPES_MODEL, SHAPES_PICTURE
+from service.models.defaults.embedded import SHAPES_CLIP, SHAPES_MODEL, SHAPES_PICTURE
 from service.processes.calls import CallFailed, Child
 
 
@@ -33,9 +34,11 @@ class Probes:
     dla_builder: Probe
     gpu: Probe
     cuda_bindings: Probe
+    video: Probe
+    hardware_decoder: Probe
 
 
-def run_probes() -> Probes:
+def run_probes(is_jetson: bool) -> Probes:
     # cuDLA has a process to itself, as it has in the server.
     with Child() as child, Child() as dla_child:
         tensorrt = _try(child, _tensorrt)
@@ -47,6 +50,8 @@ def run_probes() -> Probes:
             dla_builder=_try(child, _dla_builder) if tensorrt.works else tensorrt,
             gpu=_try(child, _gpu) if tensorrt.works else tensorrt,
             cuda_bindings=_try(child, _cuda_bindings),
+            video=_try(child, _video),
+            hardware_decoder=_try(child, _hardware_decoder) if is_jetson else Probe(error="This is no Jetson."),
         )
 
 
@@ -126,3 +131,20 @@ def _cuda_bindings() -> dict[str, Any]:
 
     import_bindings()
     return {}
+
+
+def _video() -> dict[str, Any]:
+    """Also loads what tracks and publishes."""
+    import av
+
+    for module in ("tracking", "mqtt"):
+        import_module(f"service.cameras.{module}")
+    with av.open(SHAPES_CLIP) as clip:
+        next(clip.decode(video=0))
+    return {"version": av.__version__}
+
+
+def _hardware_decoder() -> dict[str, Any]:
+    from service.cameras.hardware_decoder import missing_parts
+
+    return {"missing": missing_parts()}

@@ -4,6 +4,7 @@ import grp
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from engines.dla.library import JETPACK_FOLDERS
 from service.telemetry.sysfs import read_value
@@ -96,16 +97,8 @@ def _docker_knows_nvidia(machine: Machine) -> bool:
 def _device_nodes(machine: Machine) -> Finding:
     nodes = machine.present(*USED_NODES)
     if closed := [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
-        groups = sorted({node.stat().st_gid for node in closed})
-        if groups == [0]:
-            remedy = "They belong to root alone. On the host, give them to the group video, with mode 660."
-        elif machine.in_container:
-            remedy = f"Start the container with {' '.join(f'--group-add {group}' for group in groups if group)}"
-        else:
-            names = ",".join(_group_name(group) for group in groups if group)
-            remedy = f"Run `sudo usermod -aG {names} $USER`, and log in again."
         text = f"This user may not open {', '.join(map(machine.shown, closed))}."
-        return Finding("devices", _suspect(machine), text, remedy)
+        return Finding("devices", _suspect(machine), text, access_remedy(machine, closed))
     if not nodes or (machine.has_dla and not machine.present("dev/nvhost-ctrl-nvdla*")):
         text = f"There is no {'/dev/nvhost-ctrl-nvdla0' if nodes else 'NVIDIA device in /dev'}."
         remedy = "The kernel's driver has not started it. See `sudo dmesg`, and try the power mode MAXN."
@@ -116,6 +109,15 @@ def _device_nodes(machine: Machine) -> Finding:
             )
         return Finding("devices", _suspect(machine), text, remedy)
     return Finding("devices", "ok", f"This user may open the {len(nodes)} device nodes of the accelerators.")
+
+
+def access_remedy(machine: Machine, closed: list[Path]) -> str:
+    groups = sorted({node.stat().st_gid for node in closed} - {0})
+    if not groups:
+        return "They belong to root alone. On the host, give them to the group video, with mode 660."
+    if machine.in_container:
+        return f"Start the container with {' '.join(f'--group-add {group}' for group in groups)}"
+    return f"Run `sudo usermod -aG {','.join(map(_group_name, groups))} $USER`, and log in again."
 
 
 def _group_name(number: int) -> str:

@@ -12,6 +12,8 @@ WORKING = Probes(
     dla_builder=Probe({"tensorrt": "10.3.0"}),
     gpu=Probe({"name": "Orin", "compute_capability": "8.7"}),
     cuda_bindings=Probe(),
+    video=Probe({"version": "17.1.0"}),
+    hardware_decoder=Probe({"missing": []}),
 )
 
 
@@ -19,5 +21,5 @@ def write_board(root, *, cores=2, driver=True, locked=True, **settings):
     write_files(write_jetson(root, locked=locked, **settings), {ACTIVITY: 100_000})
     if driver:
         nodes = ["dev/nvmap", "dev/dri/renderD128", *(f"dev/nvhost-ctrl-nvdla{core}" for core in range(cores))]
-        write_files(root, dict.fromkeys([*nodes, COMPILER], "not empty"))
+        write_files(root, dict.fromkeys([*nodes, COMPILER, "sbin/lsmod", "tmp/argus_socket"], "not empty"))
     return root

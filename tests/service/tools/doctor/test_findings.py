@@ -180,6 +180,9 @@ def test_an_old_jetpack(tmp_path, l4t, words):
         ({"opencv": ABORT}, "OpenCV", "failure", "opencv-python-headless"),
         ({"opencv": Probe({"version": "4.8.0", "numpy": "1.26"})}, "OpenCV", "warning", "opencv-python-headless"),
         ({"onnxruntime": ABORT}, "ONNX Runtime", "failure", "reinstall"),
+        ({"video": ABORT}, "cameras", "warning", "reinstall av"),
+        ({"hardware_decoder": ABORT}, "video decoder", "warning", 'decoder = "ffmpeg"'),
+        ({"hardware_decoder": Probe({"missing": ["h264parse"]})}, "video decoder", "warning", "plugins-bad"),
     ],
 )
 def test_a_fault_of_one_library_is_one_finding(tmp_path, monkeypatch, change, topic, level, words):
@@ -187,6 +190,23 @@ def test_a_fault_of_one_library_is_one_finding(tmp_path, monkeypatch, change, to
     examination, found = look(write_board(tmp_path), replace(WORKING, **change))
     assert {each.topic: each.level for each in examination.findings if each.level != "ok"} == {topic: level}
     assert words in found[topic].remedy
+
+
+@pytest.mark.parametrize(("missing", "words"), [("nvv4l2decoder", "on the host"), ("h264parse", "to the image")])
+def test_in_a_container_a_missing_part_of_the_decoder_is_the_hosts_or_the_images(tmp_path, missing, words):
+    root = write_files(write_board(tmp_path), {".dockerenv": ""})
+    _, found = look(root, replace(WORKING, hardware_decoder=Probe({"missing": [missing]})))
+    assert missing in found["video decoder"].text and words in found["video decoder"].remedy
+
+
+def test_what_keeps_cameras_on_the_board_from_working_is_named_and_is_no_failure(tmp_path):
+    root = write_files(write_board(tmp_path), {"dev/video0": "", "dev/video1": ""})
+    (root / "dev/video1").chmod(0o060)
+    for path in ("sbin/lsmod", "tmp/argus_socket"):
+        (root / path).unlink()
+    examination, found = look(root)
+    assert failed(examination) == [] and "may not open /dev/video1." in found["USB cameras"].text
+    assert "kmod" in found["video decoder"].remedy and "nvargus-daemon" in found["CSI cameras"].remedy
 
 
 def test_onnx_runtime_aborts_while_cores_are_offline(tmp_path):
