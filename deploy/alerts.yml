@@ -122,3 +122,41 @@ groups:
         annotations:
           summary: "The contention profile of {{ $labels.instance }} no longer fits its models or clocks."
           description: Run `abreast profile` again, then `abreast reload`.
+
+      - alert: AbreastCameraDown
+        expr: abreast_camera_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The camera {{ $labels.camera }} on {{ $labels.instance }} sends no frames."
+          description: /v1/cameras gives its last error. The server keeps trying.
+
+      # Frames beyond the camera's own fps are not wanted, so they are left out.
+      - alert: AbreastCameraSkipping
+        expr: >-
+          sum without (outcome) (rate(abreast_camera_frames_total{outcome!~"analysed|fps"}[5m]))
+          / sum without (outcome) (rate(abreast_camera_frames_total{outcome!="fps"}[5m]))
+          > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The camera {{ $labels.camera }} on {{ $labels.instance }} skips {{ $value | humanizePercentage }} of the
+            frames that it is to analyse.
+          description: abreast_camera_frames_total gives the reason. If that rate is enough, set the camera's fps to it.
+
+      - alert: AbreastBrokerDown
+        expr: abreast_mqtt_connected == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is not connected to its MQTT broker."
+          description: /v1/cameras gives the error. The newest events wait, and older ones are lost.
+
+      - alert: AbreastEventsLost
+        expr: rate(abreast_mqtt_events_total{outcome="lost"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing events for its MQTT broker."
+          description: The broker is down, too slow or refuses them. /v1/cameras and the log say which.

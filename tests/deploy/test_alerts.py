@@ -44,6 +44,18 @@ CASES = {
         'abreast_profile_state{state="stale",': ("1x70", "0x70"),
         'abreast_profile_state{state="current",': ("0x70", "1x70"),
     },
+    "AbreastCameraDown": {'abreast_camera_up{camera="gate",': ("0x70", "1x68 0 0")},
+    "AbreastCameraSkipping": {
+        'abreast_camera_frames_total{camera="gate",outcome="analysed",': ("0+100x70", "0+100x70"),
+        'abreast_camera_frames_total{camera="gate",outcome="fps",': ("0+900x70", "0+900x70"),
+        'abreast_camera_frames_total{camera="gate",outcome="overload",': ("0+20x70", "0+10x70"),
+        'abreast_camera_frames_total{camera="gate",outcome="late",': ("0+20x70", "0+10x70"),
+    },
+    "AbreastBrokerDown": {"abreast_mqtt_connected{": ("0x70", "1x68 0 0")},
+    "AbreastEventsLost": {
+        'abreast_mqtt_events_total{outcome="lost",': ("0+1x70", "0x65 20x4"),
+        'abreast_mqtt_events_total{outcome="published",': ("0+900x70", "0+900x70"),
+    },
 }
 
 
