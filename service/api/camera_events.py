@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from service.api.cameras import cameras_with
 from service.api.exchanges import EXCHANGE, Exchange
 from service.api.replies import documented_errors
-from service.config.validation import suggest
-from service.runtime.errors import RequestError
 
 if TYPE_CHECKING:  # a server with no camera imports none of their code
     from service.cameras.events import EventHub, Subscription
@@ -72,15 +71,11 @@ async def _relay(subscription: "Subscription", send: Send) -> None:
 
 
 @router.get(
-    "/v1/cameras/{name:path}/events",
+    "/v1/cameras/{name}/events",
     summary="Follow a camera's events",
     response_class=EventStream,
-    responses={200: {"content": {EventStream.media_type: {"example": _EXAMPLE}}}, **documented_errors(404)},
+    responses={200: {"content": {EventStream.media_type: {"example": _EXAMPLE}}}, **documented_errors(401, 404, 503)},
 )
 async def follow_events(name: str, request: Request) -> Response:
     """Server-sent events. Each `data:` line is the inference reply for one frame, with its camera, time and tracks."""
-    cameras = request.app.state.cameras
-    if name not in cameras:
-        remedy = suggest(name, names) if (names := list(cameras)) else "Add one to the configuration"
-        raise RequestError("unknown_camera", f"No camera is named {name[:100]!r}. {remedy}.")
-    return EventStream(cameras.events, name)
+    return EventStream(cameras_with(request, name).events, name)

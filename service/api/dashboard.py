@@ -1,16 +1,20 @@
-"""The pages at `/` and `/docs`: their files, and the route that the first polls, which are no public interface."""
+"""The pages at `/` and `/docs`: their files, and the routes that the first polls, which are no public interface."""
 
 import secrets
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+import orjson
+import pybase64
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from service.api.cameras import cameras_view
 from service.api.history import History
+from service.api.model_views import model_view, pipeline_view
 from service.api.parameters import checked
 from service.api.replies import json_reply
-from service.api.views import contention_view, model_view
+from service.api.views import contention_view
 from service.config.schema import MEGABYTE
 from service.runtime.runtime import Runtime
 
@@ -26,6 +30,7 @@ _FILE_HEADERS = {
 }
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
 _SWAGGER_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:"
+_SMALL_WIDTH, _LARGE_WIDTH = 640, 1280  # only two, so that all who watch share a picture's encoding
 _SERVER_ID = secrets.token_hex(8)
 
 
@@ -53,10 +58,26 @@ async def _news(request: Request) -> Response:
             "runs": history.runs.since(seen.runs),
             "seconds": history.seconds.since(seen.seconds),
             "models": [model_view(runtime, each).model_dump(exclude={"labels"}) for each in runtime.models.values()],
+            "pipelines": [pipeline_view(runtime, each).model_dump() for each in runtime.models.pipelines.values()],
             "limits": {"max_body_bytes": MEGABYTE * runtime.config.limits.max_body_mb},
             "contention": contention_view(runtime).model_dump(mode="json"),
+            **cameras_view(request.app.state.cameras).model_dump(),
         }
     return json_reply(news, headers={"cache-control": "no-store"})
+
+
+async def _pictures(request: Request) -> Response:
+    """For each `camera=NAME:FRAME`, its latest frame with that frame's event, unless that is the one named."""
+    query, cameras = request.query_params, request.app.state.cameras or {}
+    width = _LARGE_WIDTH if query.get("size") == "large" else _SMALL_WIDTH
+    pictures = []
+    for name, shown in dict(each.partition(":")[::2] for each in query.getlist("camera")).items():
+        # One after another, so that a page takes at most one core from the cameras.
+        snapshot = await cameras[name].snapshot(width) if name in cameras else None
+        if snapshot is not None and str(snapshot.frame) != shown:
+            jpeg = b'"%b"' % pybase64.b64encode(snapshot.jpeg)
+            pictures.append({"event": orjson.Fragment(snapshot.event), "jpeg": orjson.Fragment(jpeg)})
+    return json_reply({"pictures": pictures}, headers={"cache-control": "no-store"})
 
 
 def _file_route(path: Path) -> Callable[[Request], Awaitable[Response]]:
@@ -71,6 +92,7 @@ def _file_route(path: Path) -> Callable[[Request], Awaitable[Response]]:
 
 router = APIRouter(include_in_schema=False)
 router.add_api_route("/dashboard/news", _news)
+router.add_api_route("/dashboard/pictures", _pictures)
 for _path in sorted(_FILES.iterdir()):
     if _path.suffix in _MEDIA_TYPES:
         router.add_api_route(_PAGES.get(_path.name, f"/dashboard/{_path.name}"), _file_route(_path))

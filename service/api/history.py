@@ -17,8 +17,9 @@ _MOST_LATENCIES = 4096  # of one model in one second; more than one front proces
 
 Item = TypeVar("Item")
 
-# Model, device, then in microseconds its start, its time on the device and its hold, then whether it was late.
-Run = tuple[str, str, int, int, int, bool]
+# Model, device, then in microseconds its start, its time on the device and its hold, then whether it was late,
+# and its inputs. Each job of a batch is one of these, with the batch's start.
+Run = tuple[str, str, int, int, int, bool, int]
 
 
 class ModelSecond(TypedDict):
@@ -37,6 +38,7 @@ class Second(TypedDict):
     hottest_c: float | None
     module_w: float | None
     busy: dict[str, float]  # the share of the second, by device
+    runs: dict[str, tuple[int, int]]  # by model or segment: how many, and their inputs
     models: dict[str, ModelSecond]
 
 
@@ -68,6 +70,7 @@ class History:
         self._latencies: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_MOST_LATENCIES))
         self._deadlines_s: defaultdict[str, list[float]] = defaultdict(list)
         self._busy_s: dict[str, float] = {}
+        self._runs: dict[str, tuple[int, int]] = {}
         self._outcomes_before: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
         self._refusals_before: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
@@ -84,13 +87,18 @@ class History:
             self.follow()
         if record.deadline != record.ended:  # which it is where the request never came as far as admission
             self._deadlines_s[record.model].append(record.deadline - record.arrived)
-        device, started, run_s = record.device, record.started, record.run_s
-        if started is None or run_s is None:
-            return
-        start_us, late = int(1e6 * (started - self._origin)), record.ended > record.deadline
-        self.runs.add((record.model, device, start_us, int(1e6 * run_s), int(1e6 * record.held_s), late))
-        self._busy_s[device] = self._busy_s.get(device, 0.0) + run_s
-        if record.error is None:
+        late = record.ended > record.deadline
+        for job in record.jobs or (record,):
+            model, device, started, run_s = job.model, job.device, job.started, job.run_s
+            if started is None or run_s is None:
+                continue
+            start_us = int(1e6 * (started - self._origin))
+            self.runs.add((model, device, start_us, int(1e6 * run_s), int(1e6 * job.held_s), late, job.inputs))
+            runs, inputs = self._runs.get(model, (0, 0))
+            self._runs[model] = runs + (not job.joined), inputs + job.inputs
+            if not job.joined:
+                self._busy_s[device] = self._busy_s.get(device, 0.0) + run_s
+        if record.error is None and record.run_s is not None:
             self._latencies[record.model].append(record.ended - record.arrived)
 
     def end_second(self) -> None:
@@ -104,10 +112,11 @@ class History:
             hottest_c=max(self._runtime.heat.temperatures_c.values(), default=None),
             module_w=self._runtime.heat.module_w,
             busy={device: round(busy_s / length_s, 3) for device, busy_s in self._busy_s.items()},
+            runs=self._runs,
             models={name: self._sum_up(name) for name in self._request_counts.outcomes},
         )
         self.seconds.add(second)
-        self._busy_s.clear()
+        self._busy_s, self._runs = {}, {}
         self._begin_second()
 
     def _begin_second(self) -> None:

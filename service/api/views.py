@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field
 
 from engines.core.plan import Precision
 from service.admission.interface import LaneQueueState, MixState, Policy, ReplicaState, SlowdownSource, Snapshot
-from service.api.model_views import model_view as model_view
 from service.lanes.lane import LaneState
 from service.models.origin import Origin
 from service.models.placement import Placement

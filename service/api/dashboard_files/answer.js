@@ -1,11 +1,13 @@
 // A model's reply to the image that was tried: its objects, classes or outputs.
 
+import { cropWords, shortfalls } from "./crops.js";
 import { byId, html, table } from "./elements.js";
 import { outputViews } from "./features.js";
 import { counted, short } from "./numbers.js";
 import { drawDetections, highlight, toneOf } from "./overlay.js";
 
-export function showAnswer({ model, device, image, detections, classes, outputs, timing_ms: timing }, picture) {
+export function showAnswer(answer, picture) {
+  const { model, device, image, detections, classes, outputs, timing_ms: timing } = answer;
   const frame = byId("frame");
   frame.style.setProperty("--aspect", image.width / image.height);
   frame.hidden = !picture && !detections;
@@ -18,6 +20,7 @@ export function showAnswer({ model, device, image, detections, classes, outputs,
       html("p", "", html("b", "", model), ` ${what} in ${short(timing.total)} ms on ${device}`),
       html("p", "quiet", `${stages.join(", ")} ms`),
       !picture && html("p", "caution", "This browser cannot show the file as the server read it. Try a JPEG or a PNG."),
+      ...shortfalls(answer).map((words) => html("p", "caution", words)),
       found.length && scoreTable(found, Boolean(detections)),
       ...outputViews(outputs ?? {}),
     ].filter(Boolean),
@@ -27,7 +30,9 @@ export function showAnswer({ model, device, image, detections, classes, outputs,
 }
 
 function scoreTable(found, hasBoxes) {
-  const rows = found.map((each, rank) => [each.label, scoreBar(each.score, toneOf(each, rank)), each.score.toFixed(2)]);
+  const cropLines = ({ crops = {} }) => Object.entries(crops).map(([model, result]) => html("small", "", `${model}: ${cropWords(result)}`));
+  const name = (each) => html("span", "", each.label, ...cropLines(each));
+  const rows = found.map((each, rank) => [name(each), scoreBar(each.score, toneOf(each, rank)), each.score.toFixed(2)]);
   const scores = table(["Class", "", "Score"], rows);
   if (hasBoxes) {
     [...scores.tBodies[0].rows].forEach((row, rank) => {

@@ -44,8 +44,29 @@ function parsed(text) {
   }
 }
 
+// The server tells of each job as its request ends. Those that started together on a device were one run.
+function withBatchesJoined(jobs) {
+  const runs = new Map();
+  for (const job of jobs) {
+    const key = `${job.device} ${job.start}`;
+    const run = runs.get(key);
+    const sums = run && { inputs: run.inputs + job.inputs, held: Math.max(run.held, job.held), late: run.late || job.late };
+    runs.set(key, run ? { ...run, ...sums } : job);
+  }
+  return [...runs.values()];
+}
+
+// The names under which a model's runs and replicas are listed: its own, and one for each later segment on a device.
+export function partsOf({ name, segments }) {
+  const later = segments.flatMap(({ device }, index) => (index && device !== "cpu" ? [`${name} (segment ${index + 1})`] : []));
+  return [name, ...later];
+}
+
 export class Feed {
   models = [];
+  pipelines = [];
+  cameras = [];
+  mqtt = null;
   runs = [];
   seconds = [];
   contention = null;
@@ -64,7 +85,7 @@ export class Feed {
     }
     this.#addRuns(news.runs, news.seen.runs - this.#seen.runs > news.runs.length);
     this.seconds = [...this.seconds, ...news.seconds].filter((each) => each.ended_s > news.now_s - KEPT_SECONDS);
-    Object.assign(this, { models: news.models, limits: news.limits, contention: news.contention });
+    for (const key of ["models", "pipelines", "cameras", "mqtt", "limits", "contention"]) this[key] = news[key];
     this.nowMs = 1000 * news.now_s;
     this.#seen = news.seen;
     return true;
@@ -75,10 +96,10 @@ export class Feed {
   }
 
   #addRuns(rows, someWereMissed) {
-    const fresh = rows.map(([model, device, startUs, runUs, heldUs, late]) => {
-      return { model, device, start: startUs / 1000, end: (startUs + runUs) / 1000, held: heldUs / 1000, late };
+    const fresh = rows.map(([model, device, startUs, runUs, heldUs, late, inputs]) => {
+      return { model, device, start: startUs / 1000, end: (startUs + runUs) / 1000, held: heldUs / 1000, late, inputs };
     });
-    const all = someWereMissed ? fresh : [...this.runs, ...fresh];
+    const all = withBatchesJoined(someWereMissed ? fresh : [...this.runs, ...fresh]);
     this.runs = all.slice(-KEPT_RUNS);
     if (someWereMissed || all.length > KEPT_RUNS) this.knownFromMs = this.runs[0].end;
   }

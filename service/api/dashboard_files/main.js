@@ -1,6 +1,7 @@
 // Polls the server while the tab is in view, and draws the page after each answer.
 
 import { drawBandwidth } from "./bandwidth.js";
+import { Cameras } from "./cameras.js";
 import { byId, refill } from "./elements.js";
 import { Feed, KeyRefused, useKey } from "./feed.js";
 import { drawHeat } from "./heat.js";
@@ -14,6 +15,7 @@ import { Trial } from "./trial.js";
 const POLL_INTERVAL_MS = 1000;
 
 const feed = new Feed();
+const cameras = new Cameras();
 const timeline = new Timeline(feed);
 const trial = new Trial(feed);
 let timer;
@@ -43,6 +45,7 @@ function draw() {
   refill(byId("about"), facts.filter(Boolean).join(" · "));
   drawNotices(feed);
   byId("live").hidden = false;
+  cameras.draw(feed);
   trial.offerModels();
   drawModels(feed);
   drawBandwidth(feed);

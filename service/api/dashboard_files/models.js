@@ -1,7 +1,8 @@
-// A card for each model: its latency against its deadline, how its requests ended, and what slows it.
+// A card for each pipeline and model: its latency against its deadline, how its requests ended, and what slows it.
 
 import { drawLines, drawRates, newChart } from "./charts.js";
 import { byId, figure, html, legendItem, refill, table, tone } from "./elements.js";
+import { partsOf } from "./feed.js";
 import { duration, median, NONE, percent, short, sum, whole } from "./numbers.js";
 
 const RECENT_SECONDS = 10;
@@ -34,17 +35,48 @@ const ENDINGS = [
 const during = (second, model) => second.models[model.name] ?? NO_REQUESTS;
 
 export function drawModels(feed) {
+  const { models, pipelines } = feed;
+  const contents = [
+    ...pipelines.map((each, index) => [each, tone(models.length + index), "pipeline", cropsTable(each), cropsFrom(each)]),
+    ...models.map((each, index) => [each, tone(index), each.devices.join(", "), slowdownTable(feed, each), runFacts(feed, each)]),
+  ];
   const cards = byId("models");
-  if (cards.children.length !== feed.models.length) cards.replaceChildren(...feed.models.map(newCard));
-  feed.models.forEach((model, index) => {
-    const [heading, figures, latencyLegend, latency, , endings, totals, slowdowns] = cards.children[index].children;
-    const terms = `${model.devices.join(", ")} · priority ${model.priority}`;
-    refill(heading, html("h2", "", html("span", `key ${tone(index)}`), model.name), html("span", "quiet", terms));
+  if (cards.children.length !== contents.length) cards.replaceChildren(...contents.map(newCard));
+  contents.forEach(([model, colour, where, details, sentences], index) => {
+    const [heading, facts, figures, latencyLegend, latency, , endings, totals, bottom] = cards.children[index].children;
+    const terms = `${where} · priority ${model.priority}`;
+    refill(heading, html("h2", "", html("span", `key ${colour}`), model.name), html("span", "quiet", terms));
+    refill(facts, sentences.filter(Boolean).join(" "));
     refill(figures, ...recentFigures(feed, model));
-    drawLatency(latencyLegend, latency, feed, model, tone(index));
+    drawLatency(latencyLegend, latency, feed, model, colour);
     drawEndings(totals, endings, feed, model);
-    refill(slowdowns, slowdownTable(feed.contention.replicas.filter((replica) => replica.model === model.name)));
+    refill(bottom, details);
   });
+}
+
+function cropsFrom({ detector, crops }) {
+  const uses = crops.map(({ model, classes }) => `${classes ? classes.join(", ") : "all"} to ${model}`);
+  return [`${detector} detects, and its crops go on: ${uses.join("; ")}.`];
+}
+
+function cropsTable({ crops }) {
+  const row = (each) => [each.model, ...[each.done, each.left_out, each.over_max_count].map(whole)];
+  return table(["Crops", "Done", "Left out for time", "Beyond max_count"], crops.map(row));
+}
+
+// A pipeline's requests are counted on its own card, so a model that only works for one would look idle.
+function runFacts(feed, model) {
+  const { name, segments, max_batch: maxBatch } = model;
+  const seconds = feed.lastSeconds(RECENT_SECONDS);
+  const [runs, inputs] = [0, 1].map((index) => sum(seconds.map((second) => second.runs?.[name]?.[index] ?? 0)));
+  const users = feed.pipelines.filter((each) => each.detector === name || each.crops.some((crop) => crop.model === name));
+  const rate = runs && runs / sum(seconds.map((second) => second.length_s));
+  const shares = segments.map(({ device, share }) => `${device.toUpperCase()} ${percent(share)}`);
+  return [
+    segments.length && `Segments: ${shares.join(" → ")} of its multiply-adds.`,
+    maxBatch > 1 && `Batches of up to ${maxBatch}${runs ? `, lately ${short(inputs / runs)} on average` : ""}.`,
+    users.length && `Runs ${short(rate)} times a second, with its work for ${users.map((each) => each.name).join(", ")}, whose requests are not counted below.`,
+  ];
 }
 
 function newCard() {
@@ -52,6 +84,7 @@ function newCard() {
     "section",
     "card model",
     html("div", "heading"),
+    html("p", "quiet facts"),
     html("dl", "figures"),
     html("ul", "legend"),
     newChart("Latency in milliseconds"),
@@ -115,10 +148,11 @@ function drawEndings(legend, chart, feed, model) {
   drawRates(chart, feed, { layers, height: 84 });
 }
 
-function slowdownTable(replicas) {
+function slowdownTable(feed, model) {
+  const replicas = partsOf(model).flatMap((part) => feed.contention.replicas.filter((replica) => replica.model === part));
   const times = (ratio) => (ratio === null ? NONE : `${ratio.toFixed(2)}×`);
   const rows = replicas.map((replica) => [
-    `${replica.device}, ${replica.precision.toUpperCase()}`,
+    `${replica.device}, ${replica.precision.toUpperCase()}${replica.model.slice(model.name.length)}`,
     duration(replica.solo_ms),
     times(replica.predicted_slowdown),
     times(replica.observed_slowdown),

@@ -32,12 +32,15 @@ function cautions({ models, contention: { lanes, profile, reload_error } }) {
 }
 
 export function drawNotices(feed) {
-  const unserved = feed.models.filter((model) => !model.ready);
+  const unserved = [...feed.models, ...feed.pipelines].filter((model) => !model.ready);
+  const down = feed.cameras.filter((camera) => camera.state === "down").map((camera) => camera.name);
   const hot = throttledParts(feed.contention.heat).join(", ");
   refill(
     byId("faults"),
     ...unserved.map(({ name }) => html("p", "caution bad", `${name} has no lane left. Its requests fail with 503.`)),
     ...feed.contention.lanes.map(laneNotice),
+    down.length && html("p", "caution bad", `${down.length > 1 ? "Cameras" : "Camera"} down: ${down.join(", ")}.`),
+    feed.mqtt?.error && html("p", "caution bad", `Events do not reach ${feed.mqtt.url}. ${feed.mqtt.error}`),
     hot && html("p", "caution bad", `Heat is lowering the clock of: ${hot}. Runs are slower for that, so check the cooling.`),
   );
   refill(byId("cautions"), ...cautions(feed).map((text) => html("p", "caution", text)));

@@ -1,5 +1,6 @@
 // Draws detections over their picture: masks lowest, then boxes and key points, and labels above them all.
 
+import { cropWords } from "./crops.js";
 import { html, svg, tone } from "./elements.js";
 
 const SEEN = 0.5; // the score from which a key point is drawn
@@ -9,13 +10,30 @@ const LIMBS = [
   [5, 11], [6, 12], [11, 12], [11, 13], [13, 15], [12, 14], [14, 16],
 ];
 
-const resizes = new ResizeObserver(([{ target }]) => placeLabels(target));
+const resizes = new ResizeObserver((entries) => entries.forEach(({ target }) => placeLabels(target)));
 
-// Masks and skeletons of one class would merge, so each has a colour of its own.
-export const toneOf = (found, rank) => tone(found.mask || found.keypoints ? rank : found.class_id);
+// A track keeps its colour. Masks and skeletons of one class would merge, so each has a colour of its own.
+export const toneOf = (found, rank) => tone(found.track_id ?? (found.mask || found.keypoints ? rank : found.class_id));
+
+function layerOver({ width, height }, parts) {
+  return svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" }, ...parts);
+}
+
+function caption({ track_id: id, label, score, crops = {} }) {
+  const own = `${id ? `#${id} ` : ""}${label}`;
+  const more = Object.values(crops).filter((result) => !result.outputs).map(cropWords);
+  return more.length ? [own, ...more].join(" · ") : `${own} ${score.toFixed(2)}`;
+}
+
+// `trails` has, by track, where its centre has lately been.
+export function drawTrails(frame, detections, trails, image) {
+  const path = (id) => `M${trails.get(id).map(({ x, y }) => `${x} ${y}`).join("L")}`;
+  const tracked = detections.filter((each) => each.track_id);
+  frame.append(layerOver(image, tracked.map((each) => svg("path", { class: `trail ${toneOf(each)}`, d: path(each.track_id) }))));
+}
 
 export function drawDetections(frame, detections, { width, height }) {
-  const layer = (parts) => svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" }, ...parts);
+  const layer = (parts) => layerOver({ width, height }, parts);
   const each = (draw) =>
     detections.flatMap((detection, rank) =>
       [draw(detection)].flat().filter(Boolean).map((element) => {
@@ -28,7 +46,7 @@ export function drawDetections(frame, detections, { width, height }) {
     layer(each(({ mask }) => mask && svg("path", { class: "mask", d: maskPath(mask) }))),
     ...each(({ box }) => outline(box, width, height)),
     layer(each(({ keypoints }) => keypoints && skeleton(keypoints))),
-    ...each(({ label, score }) => html("span", "label", `${label} ${score.toFixed(2)}`)),
+    ...each((detection) => html("span", "label", caption(detection))),
   );
   placeLabels(frame);
   resizes.observe(frame);

@@ -1,6 +1,7 @@
 // The runs on each lane, with the stretches in which lanes ran at once and those in which a job was held back.
 
 import { byId, legendItem, refill, svg, tone } from "./elements.js";
+import { partsOf } from "./feed.js";
 import { clockTime, counted, duration, median, percent, roundUp, short, sum } from "./numbers.js";
 
 const LEFT = 52;
@@ -69,8 +70,8 @@ export class Timeline {
       layer("fill both", together.map(([start, end]) => bar(start, end, 0, bottom))),
       ...axes(devices, width, to - from),
       layer("fill hot hold", shown.map((run) => bar(run.start - run.held, run.start, top(run) + 17, 6))),
-      ...models.map(({ name }, index) => {
-        const own = shown.filter((run) => run.model === name);
+      ...models.map(partsOf).map((parts, index) => {
+        const own = shown.filter((run) => parts.includes(run.model));
         return layer(`fill run ${tone(index)}`, own.map((run) => bar(run.start, run.end, top(run) + 9, 22)));
       }),
       layer("fill bad", shown.filter((run) => run.late).map((run) => bar(run.start, run.end, top(run) + 3, 4))),
@@ -185,7 +186,7 @@ function describe(run, shown) {
   const others = shown.filter((other) => other.device !== run.device && other.start < run.end && other.end > run.start);
   const names = [...new Set(others.map((other) => `${other.model} on ${other.device}`))];
   return [
-    `${run.model} ran for ${short(run.end - run.start)} ms on ${run.device},`,
+    `${run.model} ran ${run.inputs > 1 ? `a batch of ${run.inputs} ` : ""}for ${short(run.end - run.start)} ms on ${run.device},`,
     names.length ? `beside ${names.join(" and ")}.` : "alone.",
     run.held ? `It was held back for ${short(run.held)} ms.` : "",
     run.late ? "Its answer was late." : "",

@@ -43,7 +43,8 @@ export class Trial {
   }
 
   offerModels() {
-    const names = this.#feed.models.filter((model) => model.input_size).map((model) => model.name);
+    const { models, pipelines } = this.#feed;
+    const names = [...models.filter((model) => model.input_size), ...pipelines].map((each) => each.name);
     const chosen = byId("model").value;
     refill(byId("model"), ...names.map((name) => new Option(name, name)));
     if (names.includes(chosen)) byId("model").value = chosen;

@@ -13,7 +13,7 @@ from service.models.defaults.embedded import SHAPES_MODEL
 from service.runtime.counts import RequestCounts
 from service.runtime.errors import RequestError
 from service.runtime.ledger import Ledger
-from service.runtime.records import RequestRecord
+from service.runtime.records import JobRecord, RequestRecord
 from service.runtime.runtime import Runtime
 from service.telemetry.heat import Heat
 from service.telemetry.memory_load import BandwidthReading
@@ -76,13 +76,28 @@ def test_each_second_sums_up_its_own_requests(past):
     assert yolo == {"outcomes": {"on_time": 95, "late": 5}, "refusals": {}, "p50_ms": 50, "p99_ms": 99}
     assert resnet == {"outcomes": {"refused": 1}, "refusals": {"bandwidth": 1}, "p50_ms": None, "p99_ms": None}
     assert (first["measured_gbps"], first["own_gbps"]) == (None, 3)
-    assert sum(late for *_, late in past.history.runs.since(0)) == 5
+    assert sum(late for *_, late, _inputs in past.history.runs.since(0)) == 5
 
     past.runtime.bandwidth = BandwidthReading(41.5, "sysfs")
     past.refuse()
     second = past.second()
     assert [model["outcomes"] for model in second["models"].values()] == [{}, {"refused": 1}]
     assert (second["measured_gbps"], second["busy"], second["models"]["yolo"]["p99_ms"]) == (41.5, {}, None)
+
+
+@in_a_loop
+def test_each_job_of_a_request_is_a_run_of_its_own_model_and_a_batch_is_busy_once(past):
+    now = time.monotonic()
+    record = RequestRecord("yolo", now, now + 1, 1)
+    record.jobs = [JobRecord(model, now, now + 1, 1) for model in ("yolo", "resnet", "resnet", "resnet")]
+    for job, device, inputs in zip(record.jobs, ("dla:0", "gpu", "gpu"), (1, 3, 2), strict=False):  # the last never ran
+        job.device, job.started, job.run_s, job.inputs, job.joined = device, now, 0.1, inputs, inputs == 2
+    record.run_s, record.ended = 0.3, now + 0.25
+    past.history.record(record)
+    second = past.second()
+    assert [(run[0], run[-1]) for run in past.history.runs.since(0)] == [("yolo", 1), ("resnet", 3), ("resnet", 2)]
+    assert second["runs"] == {"yolo": (1, 1), "resnet": (1, 5)} and second["busy"]["gpu"] == second["busy"]["dla:0"]
+    assert [model["p50_ms"] for model in second["models"].values()] == [250, None]
 
 
 @in_a_loop
