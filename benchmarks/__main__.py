@@ -20,8 +20,8 @@ WITH_DATA = [
     "start",
     "dashboard_cost",
 ]
-WITH_DATA += ["front", "busy_host", "accuracy", "contention_curve"]
-WITHOUT_DATA = ["simulated_admission", "decision_time", "fleet", "soak", "reloads"]
+WITH_DATA += ["front", "busy_host", "accuracy", "contention_curve", "tracking"]
+WITHOUT_DATA = ["simulated_admission", "decision_time", "fleet", "soak", "reloads", "publishing"]
 ON_A_GPU = ["gpu_engine", "gpu_server", "gpu_contention"]
 
 
