@@ -1,8 +1,7 @@
 """What a competent user writes for several cameras with OpenCV, TensorRT and PyCUDA: a thread for each.
 
-The engines are shared. Each thread has its own execution contexts, stream and pinned buffers, and waits once for the
-detector and once for all of a frame's crops. A thread that is behind skips to the newest frame. The heavy calls all
-give up the GIL.
+Each thread has its own engines, stream and pinned buffers, and waits once for the detector and once for all of a
+frame's crops. A thread that is behind skips to the newest frame. The heavy calls all give up the GIL.
 """
 
 import json
@@ -24,16 +23,21 @@ from engines.tensorrt.library import create_runtime
 
 
 class Runner:
-    """An engine with one input and one output, in FP32, and buffers for `count` runs."""
+    """An engine with the input "images" and one output, in FP32, and buffers for `count` runs."""
 
-    def __init__(self, engine: Any, cuda: Any, stream: Any, count: int) -> None:
+    def __init__(self, serialized: bytes, cuda: Any, stream: Any, count: int) -> None:
+        self._runtime = create_runtime()
+        self._engine = engine = self._runtime.deserialize_cuda_engine(serialized)
         self._cuda, self._stream, self._context = cuda, stream, engine.create_execution_context()
-        self._names = [engine.get_tensor_name(index) for index in range(2)]
-        shapes = [(count, *engine.get_tensor_shape(name)) for name in self._names]
+        names = sorted(map(engine.get_tensor_name, range(2)), key=lambda name: name != "images")
+        shapes = [(count, *engine.get_tensor_shape(name)) for name in names]
         self.inputs, self.outputs = (cuda.pagelocked_zeros(shape, np.float32) for shape in shapes)
         self._device = [cuda.mem_alloc(each[0].nbytes) for each in (self.inputs, self.outputs)]
-        for name, memory in zip(self._names, self._device, strict=True):
+        for name, memory in zip(names, self._device, strict=True):
             self._context.set_tensor_address(name, int(memory))
+
+    def __del__(self) -> None:
+        del self._context, self._engine, self._runtime  # TensorRT wants this order
 
     def enqueue(self, index: int) -> None:
         self._cuda.memcpy_htod_async(self._device[0], self.inputs[index], self._stream)
@@ -43,7 +47,7 @@ class Runner:
 
 
 class Analyser:
-    def __init__(self, engines: Sequence[Any], cuda: Any, most_crops: int, least_side: int, resize: int) -> None:
+    def __init__(self, engines: Sequence[bytes], cuda: Any, most_crops: int, least_side: int, resize: int) -> None:
         self._stream, self._least_side, self._resize = cuda.Stream(), least_side, resize
         self._detector, self._classifier = (
             Runner(engine, cuda, self._stream, count) for engine, count in zip(engines, (1, most_crops), strict=True)
@@ -96,9 +100,7 @@ def run(
     cv2.setNumThreads(1)
     (cuda := import_pycuda()).init()
     context = cuda.Device(0).retain_primary_context()
-    context.push()
-    runtime = create_runtime()
-    engines = [runtime.deserialize_cuda_engine(each.read_bytes()) for each in engine_files]
+    engines, loading = [each.read_bytes() for each in engine_files], threading.Lock()
     results: list[tuple[float, float, int]] = []
     failures: list[BaseException] = []
     begins: list[float] = []
@@ -107,7 +109,8 @@ def run(
     def camera(clip: Path, phase: float) -> None:
         context.push()
         try:
-            analyse = Analyser(engines, cuda, **crops)
+            with loading:
+                analyse = Analyser(engines, cuda, **crops)
             together.wait()
             results.extend(watch(clip, analyse, fps, begins[0] + phase / fps, begins[0] + settling_s + seconds + 0.5))
             del analyse
@@ -126,9 +129,6 @@ def run(
     for thread in threads:
         thread.join()
     cores = (time.process_time() - before) / (settling_s + seconds + 0.5)
-    engines.clear()
-    del runtime
-    context.pop()
     if failures:
         raise failures[0]
     return begins[0] + settling_s, results, cores
