@@ -80,7 +80,8 @@ def _load_plan(folder: Path, max_batch: int | None) -> Plan:
     plan, reason = Plan.load(folder), folder / NO_BATCHES_FILE
     if max_batch is None or not reason.exists():
         return plan
-    warning = f"max_batch is {max_batch}, but the GPU runs one input at a time. {reason.read_text(encoding='utf-8')}"
+    why = reason.read_text(encoding="utf-8")
+    warning = f"max_batch is {max_batch}, but the GPU runs one input at a time. {why} max_batch = 1 ends this warning."
     return plan.model_copy(update={"warnings": (*plan.warnings, warning)})
 
 

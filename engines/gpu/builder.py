@@ -54,7 +54,7 @@ def build_engine(
         _build(model, plan, sizes, out, timing_cache, progress)
         return
     except NotBatchable as error:
-        reason = f"The model cannot run in batches: {error}. Set max_batch = 1."
+        reason = f"The model cannot run in batches: {error}."
     except BuildError as error:
         reason = str(error)
     progress(reason)

@@ -72,7 +72,7 @@ def _follow(node: Node, axis: int, before: Shape, after: Shape) -> int:
     """The axis in which the node leaves the batch."""
     if node.op in RESHAPES:
         starts = [math.prod(after[:index]) for index in range(len(after))]
-        return starts.index(max(start for start in starts if start <= math.prod(before[:axis])))
+        return starts.index(max((start for start in starts if start <= math.prod(before[:axis])), default=1))
     if node.op == "Transpose":
         return list(node.get("perm", range(len(before))[::-1])).index(axis)
     grown = len(after) - len(before)

@@ -199,9 +199,11 @@ def _deadlines(figures: Figures) -> Iterator[str]:
 def _batches(figures: Figures) -> Iterator[str]:
     for entry in [entry for entry in figures.replicas if entry.batches][:MOST_VICTIMS]:
         full = entry.batches[-1]
+        mean = full.timing.mean_ms
+        doubt = " That is a noisy figure." * (mean.is_wide or entry.alone.mean_ms.is_wide)
         yield (
-            f"A batch of {full.inputs} takes {entry.name} a mean of {number(full.timing.mean_ms.value)} ms, "
-            f"which gives {entry.batch_gain(full):.2f} times the inputs a second of single runs."
+            f"A batch of {full.inputs} takes {entry.name} a mean of {number(mean.value)} ms, "
+            f"which gives {entry.batch_gain(full):.2f} times the inputs a second of single runs.{doubt}"
         )
 
 

@@ -1,12 +1,17 @@
+import math
+
 import numpy as np
+import onnx
 import pytest
 
 from engines.core.plan import BuildConfig
 from engines.graph.batching import NotBatchable, batched_model
 from engines.graph.folding import load_network
 from engines.graph.image_input import as_planes
-from engines.graph.network import Runner
+from engines.graph.network import Network, Runner
 from tests import graphs
+
+SEEDS = 60
 
 
 def shuffle(graph, x, batch=1):
@@ -75,3 +80,52 @@ def test_a_fixed_batch_is_cut_to_one_image_in_whichever_axis_it_lies(tmp_path, b
     single = Runner(as_planes(load_network(BuildConfig(path=path))[0]).network)
     found = np.concatenate([single({"x": image[None]})["y_out"] for image in images])
     np.testing.assert_allclose(found, graphs.run(path, {"x": images})["y_out"], atol=1e-5)
+
+
+def tangle(graph, random):
+    """Operators on any axis, the batch's too."""
+    shape = [int(side) for side in (random.integers(1, 3), *random.integers(1, 4, 3))]
+    x = graph.input("x", shape)
+    for _ in range(random.integers(1, 6)):
+        axis, kind = int(random.integers(len(shape))), random.integers(9)
+        if kind == 0:
+            order = random.permutation(len(shape)).tolist()
+            x, shape = graph.add("Transpose", x, perm=order), [shape[each] for each in order]
+        elif kind == 1:
+            shape = random.permutation([*shape, 1][:6]).tolist() if len(shape) < 5 else [math.prod(shape)]
+            x = graph.add("Reshape", x, shape)
+        elif kind == 2:
+            x = graph.add("Softmax", x, axis=axis)
+        elif kind == 3:
+            x = graph.add("Sub", x, graph.add("Mul", graph.add("ReduceMax", x, axes=[axis]), 0.5))
+        elif kind == 4 and len(shape) > 1:
+            x = graph.add("Gather", x, np.int64(shape.pop(axis) - 1), axis=axis)
+        elif kind == 5:
+            x = graph.add("Concat", x, random.normal(0, 1, shape) if axis % 2 else x, axis=axis)
+            shape[axis] *= 2
+        elif kind == 6:
+            x, shape[axis] = graph.add("Slice", x, [0], [1], [axis]), 1
+        elif kind == 7:
+            x = graph.add("CumSum", x, np.int64(axis))
+        else:
+            x = graph.add("Add", x, random.normal(0, 1, shape[axis:]))
+    return graph.add("Tanh", x, name="y")
+
+
+def test_any_graph_is_either_refused_or_right_in_a_batch_of_any_size(tmp_path):
+    accepted = 0
+    for seed in range(SEEDS):
+        graph = graphs.Graph(seed)
+        path = graph.save(tmp_path / "single.onnx", [tangle(graph, graph.random)])
+        network = Network.from_model(onnx.load(path))
+        try:
+            (tmp_path / "batched.onnx").write_bytes(batched_model(network).SerializeToString())
+        except NotBatchable:
+            continue
+        accepted += 1
+        inputs = graph.random.normal(0, 1, (5, *network.shapes["x"])).astype(np.float32)
+        alone = [Runner(network)({"x": each})["y_out"] for each in inputs]
+        for count in (2, 5):
+            found = graphs.run(tmp_path / "batched.onnx", {"x": np.concatenate(inputs[:count])})["y_out"]
+            np.testing.assert_allclose(found, np.concatenate(alone[:count]), atol=1e-5, err_msg=f"seed {seed}")
+    assert 0.2 * SEEDS < accepted < SEEDS
