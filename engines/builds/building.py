@@ -29,7 +29,7 @@ def build_artifact(
         build_config = build_config.model_copy(update={"calibration": None, "fp16_layers": ()})
     # What only another device's build depends on must not cost this one a rebuild.
     if kind != "dla":
-        build_config = build_config.model_copy(update={"unsupported_on": "cpu"})
+        build_config = build_config.model_copy(update={"unsupported_on": "cpu", "max_dla_segments": None})
     machine = {} if kind == "cpu" else {**(board or {}), **toolchain(kind)}
     keys = BuildKeys(build_config, kind, machine)
     check_precision(build_config.precision)  # before the time that calibration takes
