@@ -72,6 +72,9 @@ class Camera:
 
     async def stop(self) -> None:
         self._is_stopping = True
+        if self._waiting is not None:
+            self._skip(self._waiting, "busy")
+            self._waiting = None
         self.went_down()
         await self.feed.stop()
         for task in self._tasks:
@@ -137,10 +140,10 @@ class Camera:
         self._runtime.scheduler.expect(self.name, analysis.served.first.key, analysis.priority, period_s)
 
     def _offer_waiting(self, *, has_waited: bool = False) -> None:
-        if self._waiting is None or not (self._is_stopping or self._pacer.has_room):
+        if self._waiting is None or not self._pacer.has_room:
             return
         frame, self._waiting, now = self._waiting, None, time.monotonic()
-        if self._is_stopping or (has_waited and now + self._work_s > frame.arrived + self.analysis.deadline_s):
+        if has_waited and now + self._work_s > frame.arrived + self.analysis.deadline_s:
             self._skip(frame, "busy")
         elif self._pacer.must_yield(now):
             self._skip(frame, "overload")
@@ -148,6 +151,7 @@ class Camera:
             self._pacer.offered()
             self._tasks.add(task := asyncio.create_task(self._analyse(frame, now - frame.arrived)))
             task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(lambda _: frame.release())  # also if it is cancelled before it begins
 
     async def _analyse(self, frame: CameraFrame, waited_s: float) -> None:
         analysis = self.analysis
@@ -175,8 +179,6 @@ class Camera:
                 self.skipped["late"] += 1
             elif not self._is_stopping:
                 self._announce(frame, event, timing_ms["total"])
-        finally:
-            frame.release()
         self._offer_waiting(has_waited=True)
 
     def _announce(self, frame: CameraFrame, event: bytes, age_ms: float) -> None:

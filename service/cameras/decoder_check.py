@@ -11,11 +11,11 @@ import cv2
 import numpy as np
 
 from engines.core.errors import AbreastError
-from engines.core.payloads import PixelFormat, RawFrame
+from engines.core.payloads import RawFrame
 from engines.core.tensors import Array
 from service.cameras.decoding import decode_all, open_decoder
 from service.cameras.frame_writer import Fill, frame_bytes
-from service.cameras.messages import SkipReason, SourceFault, SourceSpec
+from service.cameras.messages import FrameFormat, SkipReason, SourceFault, SourceSpec
 from service.cameras.packets import PacketSource
 
 
@@ -34,7 +34,7 @@ class DecodedClip:
     def wants(self, arrived: float) -> bool:
         return True
 
-    def write(self, width: int, height: int, pixel_format: PixelFormat, arrived: float, fill: Fill) -> None:
+    def write(self, width: int, height: int, pixel_format: FrameFormat, arrived: float, fill: Fill) -> None:
         fill(stored := np.empty(frame_bytes(width, height, pixel_format), np.uint8))
         self.frames.append(RawFrame(stored.data, width, height, pixel_format))
         self.delays_s.append(time.monotonic() - arrived)

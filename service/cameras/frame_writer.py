@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from engines.core.payloads import PixelFormat
-from engines.core.tensors import Array
 from service.cameras.messages import (
+    FrameFormat,
     FramePace,
     FrameWritten,
     FreeBuffer,
@@ -26,7 +26,8 @@ from service.processes.shared_reader import SharedWriter
 _REPORT_EVERY_S = 0.2
 _NEW_BUFFERS_S = 2.0
 
-Fill = Callable[[Array], object]  # is given the frame's bytes to write
+FrameBytes = NDArray[np.uint8]
+Fill = Callable[[FrameBytes], object]  # is given the frame's bytes to write
 
 
 class FrameSink(Protocol):
@@ -35,11 +36,11 @@ class FrameSink(Protocol):
     def wants(self, arrived: float) -> bool:
         """For each whole frame, before the work of converting it."""
 
-    def write(self, width: int, height: int, pixel_format: PixelFormat, arrived: float, fill: Fill) -> None: ...
+    def write(self, width: int, height: int, pixel_format: FrameFormat, arrived: float, fill: Fill) -> None: ...
     def skip(self, reason: SkipReason) -> None: ...
 
 
-def frame_bytes(width: int, height: int, pixel_format: PixelFormat) -> int:
+def frame_bytes(width: int, height: int, pixel_format: FrameFormat) -> int:
     return width * height * 3 // (2 if pixel_format == "nv12" else 1)
 
 
@@ -77,7 +78,7 @@ class FrameWriter:
                 return True
             return False
 
-    def write(self, width: int, height: int, pixel_format: PixelFormat, arrived: float, fill: Fill) -> None:
+    def write(self, width: int, height: int, pixel_format: FrameFormat, arrived: float, fill: Fill) -> None:
         with self._changed:
             if (size := frame_bytes(width, height, pixel_format)) != self._size:
                 self._generation, self._size, self._free = self._generation + 1, size, []

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from engines.core.tensors import Array
+from numpy.typing import NDArray
 
 LIBRARIES = ("libgstreamer-1.0.so.0", "libgstapp-1.0.so.0", "libgstvideo-1.0.so.0")
 
@@ -121,7 +120,7 @@ class PassingBuffer:
         self.is_corrupt = bool(buffer.contents.head.flags & _BUFFER_CORRUPTED)
 
     @contextmanager
-    def mapped(self) -> Iterator[tuple[int, int, Callable[[int, int, int], Array]]]:
+    def mapped(self) -> Iterator[tuple[int, int, Callable[[int, int, int], NDArray[np.uint8]]]]:
         """Its width and height, and a function from a plane's number, rows and bytes a row to those bytes."""
         gst, info, frame = _gst(), _VideoInfo(), _VideoFrame()
         is_video = gst.video_info_from_caps(byref(info), caps := gst.pad_get_current_caps(self._pad))
@@ -129,7 +128,7 @@ class PassingBuffer:
         if not is_video or not gst.video_frame_map(byref(frame), byref(info), self._buffer, _MAP_READ):
             raise GStreamerError("A frame cannot be read.")
 
-        def plane(number: int, rows: int, row_bytes: int) -> Array:
+        def plane(number: int, rows: int, row_bytes: int) -> NDArray[np.uint8]:
             stride = frame.info.stride[number]
             memory = (ctypes.c_ubyte * (stride * (rows - 1) + row_bytes)).from_address(frame.data[number])
             return np.ndarray((rows, row_bytes), np.uint8, memory, strides=(stride, 1))

@@ -11,11 +11,9 @@ import cv2
 from av.bitstream import BitStreamFilterContext
 from av.video.stream import VideoStream
 
-from engines.core.payloads import PixelFormat
-from engines.core.tensors import Array
-from service.cameras.frame_writer import FrameSink
+from service.cameras.frame_writer import FrameBytes, FrameSink
 from service.cameras.gstreamer import GstPipeline, GStreamerError, PassingBuffer, VideoCaps, has_element
-from service.cameras.messages import FaultCode, SourceFault, SourceSpec
+from service.cameras.messages import FaultCode, FrameFormat, SourceFault, SourceSpec
 from service.cameras.packets import Arrival
 
 _CODECS = {  # by FFmpeg's name: the caps, and the parser
@@ -68,7 +66,7 @@ class _ScaledPipeline(GstPipeline):
         ending = "fakesink name=end sync=false async=false enable-last-sample=false"
         super().__init__(f"{source} ! nvvidconv name=scaler ! capsfilter name=wanted caps=video/x-raw ! {ending}")
         self._spec, self._sink, self._arrival_of, self._is_jpeg = spec, sink, arrival_of, is_jpeg
-        self._pixel_format: PixelFormat = "nv12"
+        self._pixel_format: FrameFormat = "nv12"
         self._arrived = 0.0
         self.on_caps("scaler", self._choose_output)
         self.on_buffer("scaler", self._is_wanted)
@@ -92,7 +90,7 @@ class _ScaledPipeline(GstPipeline):
     def _pass_on(self, buffer: PassingBuffer) -> bool:
         with buffer.mapped() as (width, height, plane):
 
-            def fill(into: Array) -> None:
+            def fill(into: FrameBytes) -> None:
                 if self._pixel_format == "nv12":
                     rows = into.reshape(-1, width)
                     rows[:height], rows[height:] = plane(0, height, width), plane(1, height // 2, width)

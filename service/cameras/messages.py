@@ -2,10 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-from engines.core.payloads import PixelFormat
 from service.processes.channel import send_compactly
 from service.processes.shared_memory import Region
 
+# Nothing of `engines` is imported here: with pydantic, it would double the time that a process takes to start.
+FrameFormat = Literal["nv12", "bgr"]
 SkipReason = Literal["fps", "busy", "overload", "late", "joining", "damaged", "decoder", "failed"]
 FaultCode = Literal["address", "password", "codec", "decoder", "size", "stalled", "disconnected", "damaged", "crashed"]
 Skips = dict[SkipReason, int]  # since the last message
@@ -66,7 +67,7 @@ class FrameWritten(NamedTuple):
     offset: int
     width: int
     height: int
-    pixel_format: PixelFormat
+    pixel_format: FrameFormat
     arrived: float
     source_period_s: float | None
     skips: Skips

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import logging
 import queue
 import ssl
 import threading
@@ -43,6 +44,9 @@ class PacketSource:
     def __init__(self, spec: SourceSpec) -> None:
         av.logging.set_level(av.logging.WARNING)
         av.logging.set_skip_repeated(False)
+        logging.getLogger("libav").setLevel(
+            logging.CRITICAL
+        )  # what matters in FFmpeg's log is captured where it arises
         self._spec = spec
         self._container = _open(spec)
         self.stream: VideoStream = self._container.streams.video[0]

@@ -1,6 +1,5 @@
 """The main function of a camera's process."""
 
-import logging
 import os
 import queue
 import threading
@@ -8,7 +7,6 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator
 
-from engines.images.memory import keep_large_buffers
 from service.cameras.decoding import decode_all, open_decoder
 from service.cameras.frame_writer import FrameWriter
 from service.cameras.messages import Connected, FileEnded, FramePace, FreeBuffer, Printed, SourceFault, SourceSpec
@@ -20,9 +18,6 @@ _LONGEST_WAIT_S = 30.0  # for a whole frame, while packets come. Some cameras se
 
 def main(channel: Channel) -> None:
     _send_output_to(channel)
-    keep_large_buffers()
-    logging.getLogger("libav").propagate = False  # a damaged frame is counted, and would print dozens of lines
-    logging.getLogger("libav").addHandler(logging.NullHandler())
     spec: SourceSpec = channel.receive()
     writer = FrameWriter(channel, spec.shared_memory_fd)
     attempts: queue.SimpleQueue[object] = queue.SimpleQueue()

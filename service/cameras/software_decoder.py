@@ -11,8 +11,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
-from engines.core.tensors import Array
-from service.cameras.frame_writer import FrameSink
+from service.cameras.frame_writer import FrameBytes, FrameSink
 from service.cameras.messages import SourceSpec
 from service.cameras.packets import Arrival
 
@@ -72,12 +71,12 @@ class SoftwareDecoder:
         self._sink.write(width, height, "nv12" if is_nv12 else "bgr", self._arrived, fill)
 
 
-def _copy_nv12(frame: av.VideoFrame, into: Array) -> None:
+def _copy_nv12(frame: av.VideoFrame, into: FrameBytes) -> None:
     rows = into.reshape(-1, frame.width)
     for plane, part in zip(frame.planes, (rows[: frame.height], rows[frame.height :]), strict=True):
         part[:] = np.ndarray(part.shape, np.uint8, cast(bytes, plane), strides=(plane.line_size, 1))
 
 
-def _copy_bgr(frame: av.VideoFrame, turns: int, into: Array) -> None:
+def _copy_bgr(frame: av.VideoFrame, turns: int, into: FrameBytes) -> None:
     pixels = np.rot90(frame.to_ndarray(), turns)
     into.reshape(pixels.shape)[:] = pixels

@@ -34,7 +34,7 @@ from tests.cameras import (
 from tests.scenes import assert_error, encoded, shapes_table
 from tests.servers import descendants, environment, eventually, is_running, serving
 
-MODELS = shapes_table("shapes", "cpu") + shapes_table("second", "cpu")
+MODELS = "[limits]\nmax_megapixels = 0.5\n" + shapes_table("shapes", "cpu") + shapes_table("second", "cpu")
 
 
 class Site:
@@ -69,13 +69,18 @@ def running(tmp_path_factory):
 
 @pytest.fixture
 def site(running):
-    """A removed camera leaves no process and no open file behind, and nothing has raised."""
+    """A removed camera leaves no process behind, and nothing has raised."""
     pid = running.server.process.pid
     children = set(descendants(pid))
     yield running
     running.use()
     eventually(lambda: set(descendants(pid)) <= children, what="the end of the cameras' processes")
     assert "Traceback" not in running.server.log
+
+
+def loaded_with(modules):
+    command = [sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"]
+    return set(subprocess.run(command, env=environment(), capture_output=True, text=True).stdout.split())
 
 
 def is_streaming(camera):
@@ -85,10 +90,13 @@ def is_streaming(camera):
 def test_a_server_with_no_camera_has_none_and_loads_nothing_for_them(site):
     assert site.server.http.get("/v1/cameras").json() == {"cameras": [], "mqtt": None}
     assert_error(site.server.http.get("/v1/cameras/gate/frame.jpg"), 404, "unknown_camera", "Add one")
-    script = "import sys, service.api.server, service.cli.camera_flags; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True).stdout
+    modules = loaded_with("service.api.server, service.cli.camera_flags")
     assert "service.api.cameras" in modules
-    assert not [name for name in modules.split() if name.startswith(("service.cameras", "av.", "lap", "paho"))]
+    assert not [name for name in modules if name.startswith(("service.cameras", "av.", "lap", "paho"))]
+
+
+def test_a_cameras_process_loads_little_so_that_it_is_soon_back():
+    assert {"av", "pydantic", "cv2", "asyncio"} & loaded_with("service.cameras.process") == {"av"}
 
 
 @pytest.mark.parametrize("decoder", ["ffmpeg", "gstreamer"])
@@ -225,6 +233,13 @@ def test_a_deadline_that_cannot_be_met_gives_no_event_and_says_why(site, clips):
     camera = site.wait_for("hurried", lambda camera: camera["last_refusal"] and camera["frames"]["received"] > 5)
     assert (camera["state"], camera["frames"]["analysed"]) == ("streaming", 0)
     assert "deadline_ms" in camera["last_refusal"]
+
+
+def test_frames_past_the_limit_are_named(site):
+    with mjpeg_server([encoded(picture(0, (1280, 720)), "JPEG")], fps=5) as port:
+        site.use(camera_table("large", f"http://127.0.0.1:{port}/stream"))
+        camera = site.wait_for("large", lambda camera: camera["last_error"])
+    assert camera["last_error_code"] == "size" and "1280x720" in camera["last_error"]
 
 
 def test_a_csi_camera(site, gstreamer):
