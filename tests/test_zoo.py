@@ -111,7 +111,7 @@ def assert_no_cuda(server):
 @pytest.mark.skipif(not WHOLE, reason="calibration takes minutes; set ABREAST_TEST_ZOO=1")
 @pytest.mark.parametrize("name", ["yolo11n", "yolo26n"])
 def test_a_detector_in_segments_finds_its_references_boxes_in_int8(shared_data, name):
-    """By the measure of `abreast eval`: rounding moves a score, so its partner may be weaker."""
+    """With the same class at an IoU of 0.5. Rounding moves a score, so a box counts from 0.1."""
     path, calibration = shared_data / "zoo" / f"{name}.onnx", shared_data / "imagenet" / "images"
     config = shapes_table(name, "dla:0", path=str(path), precision="int8", calibration=str(calibration))
     with serving(config=config, jetson=True, ready_within=900) as server:

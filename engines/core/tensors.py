@@ -48,10 +48,6 @@ def size_bytes(spec: TensorSpec, row_pitch: int | None = None) -> int:
     return spec.shape[0] * block_count(spec) * spec.shape[2] * (row_pitch or row_bytes(spec))
 
 
-def has_padding(spec: TensorSpec) -> bool:
-    return size_bytes(spec) > math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-
-
 @dataclass(eq=False)
 class TensorBuffer:
     """A tensor in memory that an engine owns. Padding is zero in inputs and arbitrary in outputs."""
@@ -83,6 +79,8 @@ class TensorBuffer:
 
     def zero_padding(self) -> None:
         """Makes an output of a device fit to be an input, in place."""
+        if self.memory.size == math.prod(self.spec.shape) * self.blocks.itemsize:
+            return
         _, _, _, width, lanes = self.blocks.shape
         self.blocks[:, -1, :, :, self.spec.shape[1] % lanes or lanes :] = 0
         rows = self.memory.reshape(-1, self.row_pitch or row_bytes(self.spec))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from engines.core.errors import BuildError, DeviceUnavailable
+from engines.core.errors import BuildError, DeviceUnavailable, GraphRejected, LayersRejected
 from engines.core.plan import Plan
 from engines.core.progress import Progress
 from engines.dla.loadables import LOADABLE_FILES, loadable_file
@@ -49,7 +49,12 @@ def build_loadable(plan: Plan, plan_folder: Path, out: Path, *, progress: Progre
         if plan.segments:
             progress(f"Segment {index + 1} of {len(plan.segments)} is for the DLA.")
         model = onnx.load(plan_folder / plan.graph_file(index))
-        loadable = _compile(_plan_of_segment(plan, index, model), model, progress)
+        try:
+            loadable = _compile(_plan_of_segment(plan, index, model), model, progress)
+        except BuildError as error:
+            if index == 0 or isinstance(error, LayersRejected | GraphRejected):
+                raise
+            raise BuildError(f"{error} That is its segment {index + 1}, which max_dla_segments = 1 avoids.") from error
         out.mkdir(parents=True, exist_ok=True)
         (out / loadable_file(index)).write_bytes(loadable)
 

@@ -7,7 +7,7 @@ import numpy as np
 from engines.core.engine import Slot
 from engines.core.payloads import Tensors
 from engines.core.plan import Artifact, TensorSpec
-from engines.core.tensors import Array, has_padding
+from engines.core.tensors import Array
 from engines.cpu.engine import run_failure
 from engines.cpu.session import open_session, run_session
 
@@ -25,16 +25,16 @@ class HostSegments:
             if segment.device == "cpu"
         }
         self._computed: dict[Slot, dict[str, Array]] = {}
-        # By DLA segment, the inputs that it is the first to read: those from the host, and padded ones from the DLA.
+        # By DLA segment, the inputs that it is the first to read: those from the host, and those from the DLA.
         self._written: dict[int, list[str]] = {}
-        self._padded: dict[int, list[str]] = {}
+        self._passed_on: dict[int, list[str]] = {}
         ready = {spec.name for spec in plan.model_inputs}
         from_host = {spec.name for spec in plan.inputs}
         for index, segment in enumerate(plan.segments):
             if segment.device == "dla":
                 new = [spec for spec in segment.inputs if spec.name not in ready]
                 self._written[index] = [spec.name for spec in new if spec.name in from_host]
-                self._padded[index] = [spec.name for spec in new if spec.name not in from_host and has_padding(spec)]
+                self._passed_on[index] = [spec.name for spec in new if spec.name not in from_host]
                 ready.update(spec.name for spec in new)
 
     def computed(self, slot: Slot) -> dict[str, Array]:
@@ -56,7 +56,7 @@ class HostSegments:
         with np.errstate(all="ignore"):  # a value may be too large for the device's type
             for name in self._written[index]:
                 slot.inputs[name].write(computed[name])
-        for name in self._padded[index]:
+        for name in self._passed_on[index]:
             slot.outputs[name].zero_padding()
         slot.segment = index
 

@@ -12,7 +12,7 @@ from engines.builds.building import build_artifact
 from engines.builds.loading import open_engine, open_parts
 from engines.builds.store import Store
 from engines.core.devices import Device
-from engines.core.errors import DeviceUnavailable
+from engines.core.errors import BuildError, DeviceUnavailable
 from engines.core.payloads import Options, Tensors
 from engines.core.plan import BuildConfig
 from engines.graph.folding import load_network
@@ -171,3 +171,12 @@ def test_a_layer_that_tensorrt_rejects_in_any_segment_moves_to_the_cpu(board, va
     assert [node.name for node in plan.moved if "TensorRT rejects" in node.reason] == [culprit]
     assert len(list(artifact.folder.glob("*.bin"))) == len(plan.device_segments()) > 1
     assert error_of(run_whole(artifact, Tensors(noise(plan))), path, noise(plan)) < 0.01
+
+
+@on_jetson
+def test_a_later_segment_that_does_not_build_names_the_way_around_it(board):
+    os.environ["STANDIN_DLA_BUILD_FAULT"] = "error:after0"
+    path = segmented_classifier(board.folder / "m.onnx")
+    with pytest.raises(BuildError, match="segment 3, which max_dla_segments = 1 avoids"):
+        build(board, path)
+    assert build(board, path, max_dla_segments=1).plan.segments == ()
