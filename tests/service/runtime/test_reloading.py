@@ -1,5 +1,7 @@
 """Reloads of a real server on the stand-ins. benchmarks/reloads.py is the long form."""
 
+import asyncio
+import json
 import os
 import signal
 
@@ -8,12 +10,16 @@ from typer.testing import CliRunner
 
 from engines.builds.pruning import prune
 from engines.core.errors import AbreastError
+from engines.core.payloads import EncodedImage, Options
 from service.cli.main import app
 from service.config.loading import read_config
+from service.config.schema import Config
 from service.models.selection import ConfigSource
+from service.runtime.request import InferenceRequest
 from tests.reloading import Site, answer_in, under_load
 from tests.scenes import PICTURE, assert_error, assert_found_the_scene, shapes_table
-from tests.servers import eventually, serving
+from tests.servers import eventually, serving, until
+from tests.service.runtime.runtimes import config_of, running
 
 
 def abreast(*arguments):
@@ -72,3 +78,29 @@ def test_an_emptied_file_does_not_bring_in_the_default_models(tmp_path):
     path.write_text("")
     with pytest.raises(AbreastError, match="names no model"):
         source.read_again()
+
+
+def test_a_pipeline_keeps_its_old_models_until_its_request_ends_and_a_faulty_one_changes_nothing():
+    def with_pipeline(classes, **b):
+        table = {"detector": "a", "crops": [{"model": "b", "classes": classes}]}
+        return Config.model_validate({**dict(config_of(a={}, b=b)), "pipelines": {"both": table}})
+
+    async def cropped(inference):
+        record = await inference.run(EncodedImage(PICTURE), Options(), as_json=True)
+        return {each["label"] for each in json.loads(record.json)["detections"] if "crops" in each}, record.jobs[-1]
+
+    async def scenario():
+        async with running("a", "b") as runtime:
+            await runtime.serve_models(with_pipeline(["square"]))
+            with pytest.raises(AbreastError, match="no class 'sqare'"):
+                await runtime.serve_models(with_pipeline(["sqare"], priority=1))
+            with InferenceRequest(runtime) as before, InferenceRequest(runtime) as after:
+                before.choose_model("both")
+                await runtime.serve_models(with_pipeline(["cross"], priority=1))
+                after.choose_model("both")
+                (old_labels, old_job), (new_labels, new_job) = await cropped(before), await cropped(after)
+            assert (old_labels, new_labels) == ({"square"}, {"cross"})
+            assert old_job.model_key == "b" != new_job.model_key
+            await until(lambda: len(runtime.costs.warm_up) == 2)
+
+    asyncio.run(scenario())
