@@ -30,14 +30,14 @@ class Tile {
   describe(camera) {
     const isIdle = camera.state === "streaming" && !camera.fps;
     const state = isIdle ? badge("no events", "hot") : badge(camera.state, STATE_TONES[camera.state] ?? "bad");
-    refill(this.#heading, html("h2", "", `${camera.name} `, state), html("span", "quiet", camera.model));
+    refill(this.#heading, html("h2", "", `${camera.name} `, state));
     this.#frame.classList.toggle("old", isIdle || camera.state !== "streaming");
     refill(
       this.#figures,
       figure("Frames a second", short(camera.fps), camera.source_fps && `of ${short(camera.source_fps)}`),
       figure("Age", short(camera.age_ms), `of ${short(camera.deadline_ms)} ms`),
     );
-    const fault = camera.state === "streaming" ? camera.last_refusal : camera.state !== "ended" && camera.last_error;
+    const fault = camera.state === "streaming" ? isIdle && camera.last_refusal : camera.state !== "ended" && camera.last_error;
     refill(this.#remarks, html("p", "quiet", facts(camera)), fault && html("p", "caution bad", fault));
   }
 
@@ -73,9 +73,10 @@ class Tile {
   }
 }
 
-function facts({ width, height, decoder, frames, reconnections, events_lost: eventsLost }) {
+function facts({ model, width, height, decoder, frames, reconnections, events_lost: eventsLost }) {
   const skips = Object.entries(frames.skipped).filter(([, count]) => count);
   return [
+    model,
     width && `${width}×${height}`,
     decoder,
     `${whole(frames.analysed)} analysed`,

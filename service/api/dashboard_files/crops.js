@@ -4,8 +4,11 @@ import { counted } from "./numbers.js";
 
 const MOST_LABELS = 3;
 
+// ImageNet's labels list their synonyms.
+const firstName = (label) => label.split(", ")[0];
+
 export function cropWords({ classes, detections, outputs }) {
-  if (classes) return classes.length ? `${classes[0].label} ${classes[0].score.toFixed(2)}` : "no class";
+  if (classes) return classes.length ? `${firstName(classes[0].label)} ${classes[0].score.toFixed(2)}` : "no class";
   if (!detections) return Object.entries(outputs ?? {}).map(([name, { shape }]) => `${name} ${shape.join("×")}`).join(", ");
   const labels = [...new Set(detections.map((each) => each.label))];
   const named = [...labels.slice(0, MOST_LABELS), ...(labels.length > MOST_LABELS ? ["…"] : [])].join(", ");

@@ -47,6 +47,9 @@ export function drawModels(feed) {
     const terms = `${where} · priority ${model.priority}`;
     refill(heading, html("h2", "", html("span", `key ${colour}`), model.name), html("span", "quiet", terms));
     refill(facts, sentences.filter(Boolean).join(" "));
+    // A pipeline's requests are counted on its own card, so a model that only works for one has no charts to show.
+    const isCalled = feed.contention.models.find((each) => each.name === model.name).offered > 0;
+    cards.children[index].classList.toggle("brief", !isCalled && pipelinesWith(feed, model).length > 0);
     refill(figures, ...recentFigures(feed, model));
     drawLatency(latencyLegend, latency, feed, model, colour);
     drawEndings(totals, endings, feed, model);
@@ -64,18 +67,21 @@ function cropsTable({ crops }) {
   return table(["Crops", "Done", "Left out for time", "Beyond max_count"], crops.map(row));
 }
 
-// A pipeline's requests are counted on its own card, so a model that only works for one would look idle.
+function pipelinesWith({ pipelines }, { name }) {
+  return pipelines.filter((each) => each.detector === name || each.crops.some((crop) => crop.model === name)).map((each) => each.name);
+}
+
 function runFacts(feed, model) {
   const { name, segments, max_batch: maxBatch } = model;
   const seconds = feed.lastSeconds(RECENT_SECONDS);
   const [runs, inputs] = [0, 1].map((index) => sum(seconds.map((second) => second.runs?.[name]?.[index] ?? 0)));
-  const users = feed.pipelines.filter((each) => each.detector === name || each.crops.some((crop) => crop.model === name));
+  const users = pipelinesWith(feed, model);
   const rate = runs && runs / sum(seconds.map((second) => second.length_s));
   const shares = segments.map(({ device, share }) => `${device.toUpperCase()} ${percent(share)}`);
   return [
     segments.length && `Segments: ${shares.join(" → ")} of its multiply-adds.`,
     maxBatch > 1 && `Batches of up to ${maxBatch}${runs ? `, lately ${short(inputs / runs)} on average` : ""}.`,
-    users.length && `Runs ${short(rate)} times a second, with its work for ${users.map((each) => each.name).join(", ")}, whose requests are not counted below.`,
+    users.length && `Works for ${users.join(", ")}, and runs ${short(rate)} times a second in all.`,
   ];
 }
 

@@ -11,7 +11,8 @@ import pytest
 from service.models.defaults.embedded import SHAPES_CLIP
 from tests import graphs
 from tests.browser import chromium, visit
-from tests.mosquitto import free_ports
+from tests.cameras import events_of
+from tests.mosquitto import PASSWORD, USER, Broker, free_ports
 from tests.scenes import PICTURE, shapes_table
 from tests.segmented import segmented_classifier
 from tests.servers import eventually, serving
@@ -36,7 +37,9 @@ track = true
 url = "rtsp://127.0.0.1:{closed_port}/main"
 decoder = "ffmpeg"
 [mqtt]
-url = "mqtt://127.0.0.1:{closed_port}"
+url = "{broker.url}"
+user = "{user}"
+password = "{password}"
 """
 # In one step of the page: its frame, the middle of the picture's red pixels, and the middle of the red disc's box.
 RED_DISC = """(frame) => {
@@ -60,7 +63,13 @@ RED_DISC = """(frame) => {
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def broker(tmp_path_factory):
+    """Only the last test starts it."""
+    return Broker(tmp_path_factory.mktemp("broker"))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, broker):
     folder = tmp_path_factory.mktemp("dashboard")
     (folder / "labels.txt").write_text("".join(f"<b>kind {number}</b>\n" for number in range(10)))
     kinds = str(graphs.classifier(folder / "kinds.onnx", classes=10))
@@ -68,7 +77,9 @@ def server(tmp_path_factory):
         shapes_table("shapes", "cpu:0")
         + shapes_table("kinds", "gpu", path=kinds, max_batch=8, labels=str(folder / "labels.txt"))
         + shapes_table("split", "dla:0", path=str(segmented_classifier(folder / "split.onnx")))
-        + TABLES.format(clip=json.dumps(str(SHAPES_CLIP)), closed_port=free_ports(1)[0])
+        + TABLES.format(
+            clip=json.dumps(str(SHAPES_CLIP)), closed_port=free_ports(1)[0], broker=broker, user=USER, password=PASSWORD
+        )
     )
     with serving(config=config, jetson=True, env={"ABREAST_API_KEY": KEY}, headers={"x-api-key": KEY}) as server:
         yield server
@@ -187,6 +198,7 @@ def test_a_pipeline_is_tried_with_each_boxs_results_and_what_was_left_out(page, 
 
 def test_the_cards_tell_of_segments_and_batches(page):
     card(page, "kinds").get_by_text(re.compile(r"Batches of up to 8, lately [\d.]+ on average.*both, light")).wait_for()
+    assert [card(page, name).locator(".figures").is_visible() for name in ("light", "kinds")] == [True, False]
     assert re.search(r"Segments: DLA \d+% → CPU <?\d+% → DLA \d+%", card(page, "split").inner_text())
     assert card(page, "split").locator("tbody th").all_inner_texts() == ["dla:0, FP16", "dla:0, FP16 (segment 3)"]
 
@@ -201,3 +213,23 @@ def test_the_timeline_draws_a_batch_as_one_run_and_a_segment_in_its_models_colou
         page.locator("#runs").press("ArrowLeft")
         wait_for_words(page, "#timeline-summary", "kinds ran a batch of 5 for 4 ms on gpu")
         assert page.get_attribute("#runs .run.tone-2", "d").count("M") == 1
+
+
+def test_the_broker_gets_the_streams_events_and_both_hear_of_the_servers_stop(server, broker):
+    broker.start()
+    try:
+        with broker.subscriber("abreast/#") as received:
+            eventually(received)
+            events = events_of(server, "clip")
+            event = next(events)
+            eventually(
+                lambda: event in [json.loads(text) for topic, text in received() if topic.endswith("/clip/events")]
+            )
+            assert PASSWORD not in server.http.get("/v1/cameras").text + server.http.get("/metrics").text
+            server.process.terminate()
+            assert server.process.wait(50) == 0  # an open stream would be waited for, for 60 s
+            list(events)
+            eventually(lambda: received()[-1] == ("abreast/status", "offline"))
+    finally:
+        broker.kill()
+    assert PASSWORD not in server.log
