@@ -10,6 +10,8 @@ from service.admission.state import SchedulerState
 from service.admission.timetable import Timetable
 
 _SLACK_FOR_A_BATCH: Final = 0.5
+_MARGINS: Final = 1.0
+_RESERVE: Final = 1.0
 _REFUSED_SHARE: Final = 0.05  # from which a stream's requests leave time for a batch to form behind them
 
 
@@ -39,9 +41,17 @@ def batch_for(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> 
         return None
     timetable.remember()
     timetable.own.insert(timetable.own.index(last) + 1, job)
-    if _are_on_time(timetable, [batch, [job]]):
-        return batch, place
-    return None
+    if not _are_on_time(timetable, [batch, [job]]):
+        return None
+    # A lane that finds the first of them short of time runs it alone, so they need the margin twice.
+    spare_s = min([each.due for each in (*batch, job)]) - job.end
+    if spare_s < _MARGINS * (job.deadline - job.cost.finish.mean - job.due):
+        return None
+    rivals = outlook.rivals(job, now)
+    job.gives_way = batch[0].gives_way
+    if _RESERVE and job.gives_way and spare_s < rivals.reserve_s(job.end - now):
+        return None
+    return batch, place
 
 
 def time_for_a_batch_s(job: Job, ahead: int) -> float:

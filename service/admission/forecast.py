@@ -9,6 +9,8 @@ from service.admission.queues import KEPT_DEVIATIONS, Job
 def play_alone(now: float, queue: list[Job]) -> None:
     """Sets `start` and `end` of the jobs of one lane, with the other lanes idle."""
     for job in queue:
+        if job.after is not None:
+            job.follow(job.after)
         if job.ready > now:
             now = job.ready
         if job.not_before > now:
@@ -30,6 +32,8 @@ def play(now: float, queues: list[list[Job]], excluded: Mapping[int, bool] | Non
             blocked = []
             for queue in idle:
                 job = queue[-1]
+                if job.after is not None:
+                    job.follow(job.after)
                 wait = (job.ready if job.ready > job.not_before else job.not_before) - now
                 if wait > 0:
                     if wait < step:

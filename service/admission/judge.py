@@ -95,7 +95,7 @@ class Judge:
         if isinstance(job, StagedJob) or (found := batch_for(self._state, self._outlook, job, now)) is None:
             return None
         booking = Booking(job, found[1], {})
-        booking.batch, job.gives_way = found[0], found[0][0].gives_way
+        booking.batch = found[0]
         return booking
 
     def displaces_any(self, job: Job) -> bool:

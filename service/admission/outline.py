@@ -24,6 +24,7 @@ class Step:
     tail_s: float = 0.0  # from then to the end of the stages that wait for it
     tail_margin_s: float = 0.0
     segments_s: float = 0.0  # the part of the tail that cannot be left out
+    is_awaited_elsewhere: bool = False  # the next stage, or one of them, is on another lane
     levels: int = 1  # it and the longest line of stages after it
 
     def __init__(
@@ -59,6 +60,12 @@ class Step:
         own_s = self.end_s - self.opens_s
         return _EVEN / self.levels + (1 - _EVEN) * own_s / (own_s + self.tail_s)
 
+    @property
+    def expected_s(self) -> float:
+        """Its time on the device, on average."""
+        inputs = max(1, math.ceil(self.expected_inputs))
+        return self.cost.run_of(inputs).typical_s * self.expected_inputs / inputs
+
     def follows(self, other: "Step") -> bool:
         return self.parent is not None and (self.parent is other or self.parent.follows(other))
 
@@ -93,7 +100,8 @@ class Outline:
         job.preparation, job.prepare_s = step.preparation, step.prepare_s
         job.ready = arrived + step.lane.transit.mean + step.prepare_s
         job.tail_s = step.tail_s
-        job.is_room = step.parent is not None
+        if step.parent is not None:
+            job.is_room, job.expected_share = True, step.expected_s / step.run.typical_s
         job.last_start = (deadline if job.is_room else request.deadline - step.segments_s) - step.cost.single.least_s
         return job
 
@@ -120,15 +128,12 @@ class Outline:
         spec, streams = self.request.spec, []
         slack_s = max(0.0, spec.deadline - spec.arrived - self.total_s)
         for step in self.steps:
-            expected_s = step.run.typical_s * step.expected_inputs / step.run.inputs
-            if step.run.count == 1 and step.expected_inputs >= 1:
-                expected_s = step.cost.run_of(round(step.expected_inputs)).typical_s
             share = (step.end_s - step.opens_s) / self.total_s
             if (stream := self.stream_of(step)) not in streams:
                 streams.append(stream)
                 stream.family = streams[0].family
                 stream.work_s, stream.lead_s, stream.slack_s = 1e-6, step.start_s, _SHARED_SLACK * slack_s
-            stream.work_s += expected_s
+            stream.work_s += step.expected_s
             stream.slack_s = min(slack_s, stream.slack_s + slack_s * (share + 1 / len(self.steps)) / 2)
         return streams
 
@@ -175,6 +180,7 @@ class Outline:
             assert parent is not None
             parent.tail_s = max(parent.tail_s, step.end_s - parent.end_s + step.tail_s)
             parent.tail_margin_s = max(parent.tail_margin_s, step.margin_s + step.tail_margin_s)
+            parent.is_awaited_elsewhere = parent.is_awaited_elsewhere or step.lane is not parent.lane
             parent.levels = max(parent.levels, step.levels + 1)
             if step.stage.crops is None:
                 parent.segments_s = max(parent.segments_s, step.cost.single.least_s + step.segments_s)

@@ -19,13 +19,13 @@ class Outlook:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._demands: dict[RequestStream, Demand] = {}
-        self._rivals: dict[tuple[RequestStream, RunTime], Rivals] = {}
+        self._rivals: dict[tuple[RequestStream, RunTime, bool], Rivals] = {}
         self._commitments: dict[tuple[RequestStream, ReplicaCost], tuple[float, float]] = {}
         self.ease = Ease(state)
 
     def rivals(self, job: Job, now: float) -> Rivals:
         self._renew_if_stale(now)
-        key = job.stream, job.priced_run
+        key = job.stream, job.priced_run, job.is_room
         if key not in self._rivals:
             self._rivals[key] = Rivals(self._state.contention, job, self._demands)
         return self._rivals[key]

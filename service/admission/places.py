@@ -7,6 +7,7 @@ from typing import Final
 from service.admission.queues import KEPT_DEVIATIONS, Job
 from service.admission.timetable import NOBODY, Displacer, Timetable
 
+_FILLS: Final = 0.5  # of a run: with so much of it in a gap, a job may delay a later stage of its own priority
 _LEAST_DEVIATIONS: Final = 1.7  # the margin with which a job may itself be admitted
 
 
@@ -14,10 +15,17 @@ def places(job: Job, timetable: Timetable, now: float, *, displaces_any: bool) -
     """By priority; else by deadline; else by priority again, at the cost of lower priority."""
     queue, waiting = timetable.own, job.lane.waiting
     by_priority = by_deadline = len(queue)
-    if waiting and (job.rank < queue[-1].rank or job.deadline < queue[-1].deadline or job.ready < queue[-1].ready):
+    if waiting and (job.lane.rooms or _may_pass(job, queue[-1])):
         timetable.remember()
         by_priority = _place(job, queue, lambda other: job.rank < other.rank, now)
         by_deadline = _place(job, queue, lambda other: job.deadline < other.deadline, now)
+    if job.lane.rooms or job.is_room:
+        by_priority, by_deadline = (
+            max(by_priority, _first_place(job, queue)),
+            max(by_deadline, _first_place(job, queue)),
+        )
+        if (before_a_room := _before_a_room(job, queue, by_priority, now)) < by_priority:
+            yield before_a_room, NOBODY
     yield by_priority, NOBODY
     if by_deadline != by_priority:
         yield by_deadline, NOBODY
@@ -25,6 +33,10 @@ def places(job: Job, timetable: Timetable, now: float, *, displaces_any: bool) -
         yield by_priority, Displacer(job.priority)
     if displaces_any and any(not other.gives_way and other.priority > job.priority for other in timetable.jobs()):
         yield by_priority, Displacer(job.priority, of_any=True)
+
+
+def _may_pass(job: Job, last: Job) -> bool:
+    return job.is_room or job.rank < last.rank or job.deadline < last.deadline or job.ready < last.ready
 
 
 def _place(job: Job, queue: list[Job], outranks: Callable[[Job], bool], now: float) -> int:
@@ -38,9 +50,25 @@ def _place(job: Job, queue: list[Job], outranks: Callable[[Job], bool], now: flo
     return place
 
 
+def _first_place(job: Job, queue: list[Job]) -> int:
+    return queue.index(job.after) + 1 if job.after in queue else 0
+
+
+def _before_a_room(job: Job, queue: list[Job], limit: int, now: float) -> int:
+    """The first place at which the device would stand idle, waiting for a later stage. Else the limit."""
+    for place in range(_first_place(job, queue), limit):
+        if (room := queue[place]).is_room:
+            start = max(job.ready, queue[place - 1].end if place else now)
+            if start + job.run.typical_s * (1.0 if room.priority < job.priority else _FILLS) < room.ready:
+                return place
+    return limit
+
+
 def forecast_alone(job: Job, ahead: list[Job], now: float) -> float:
     """Sets `start`, `end` and `due`, with no slowdown and no hold. Returns the latest end that may be admitted."""
     cost, start = job.cost, now
+    if job.after is not None:
+        job.follow(job.after)
     variance, doubt_s = job.run.variance + cost.finish.deviation * cost.finish.deviation, job.run.doubt_s
     for other in ahead:
         if other.ready > start:

@@ -32,7 +32,10 @@ class Job:
     was_held: bool = False
     held_s: float = 0.0
     is_room: bool = False  # it stands for a stage whose inputs do not exist yet, and is never prepared
+    is_later_stage: bool = False  # a room, or a job that took the place of one
     early_s: float = 0.0  # a room is planned for the latest that its inputs may come, and expected so much sooner
+    after: "Job | None" = None  # the job before it on the same lane, whose result a room needs
+    decoded_at: float = -math.inf  # the decoders' queue keeps a room from being ready sooner
     batch: "list[Job] | None" = None  # the jobs that it is planned to run with, itself among them
     counts_on_a_batch: bool = False  # it was admitted for its share of one
     is_joined: bool = False  # it runs in another job's batch, and so has left its queue
@@ -69,6 +72,15 @@ class Job:
 
     def leave_time_for_later_stages(self) -> None:
         """Called once it has been fitted into a timetable."""
+
+    def follow(self, after: "Job") -> None:
+        """Sets `ready` from that job's forecast."""
+        self.ready = max(self.decoded_at, after.end + after.cost.finish.mean + self.lane.transit.mean + self.prepare_s)
+
+    @property
+    def priced_runs(self) -> float:
+        """The runs that it is expected to take."""
+        return 1.0
 
     def wait_s(self, now: float) -> float:
         """Until its forecast start, from now or from when its inputs will exist."""
@@ -290,7 +302,8 @@ class LaneQueue:
             if not (job.taken or job.prepared) and job.rank <= room.rank:
                 works.append(job.preparation[0].mean * job.run.inputs if job.is_room else job.prepare_s)
         if len(works) >= workers:
-            room.ready = max(room.ready, now + sum(works) / workers + room.prepare_s)
+            room.decoded_at = now + sum(works) / workers + room.prepare_s
+            room.ready = max(room.ready, room.decoded_at)
 
     def _has_worker_for(self, job: Job) -> bool:
         """Lower priority keeps no worker from higher."""

@@ -52,6 +52,8 @@ class Releases:
         """It keeps the deadline that it was given, and the rooms after it stay as they are."""
         request, step, room = outline.request, outline.steps[0], self._room
         job = outline.job(step, request.spec.id, now, outline.latest(step, now) if room is None else room.deadline)
+        if room is not None:
+            request.replace(room, job)
         if self._outlook.ease.has_ample_time(job, now):
             booking = self._book_easily(job, now)
         else:
@@ -60,6 +62,7 @@ class Releases:
             booking = found if isinstance(found, Booking) else self._book_anyway(job, now)
         jobs = self._split(outline, job, booking, ids)
         if room is not None and (others := room.run.inputs - step.run.inputs) > 0:  # those of the other crops
+            request.replace(jobs[-1], room)
             room.run = room.own_run = room.cost.run_of(others)
             behind = self._room_place + len(jobs) * (room.lane is job.lane)
             room.lane.keep(room, -1 if job.is_easy else len(room.lane.waiting) if self._room_place < 0 else behind)
@@ -90,6 +93,7 @@ class Releases:
                 later.place += len(jobs) - 1
             later.take(self._state.jobs_ended)
         attempt.note_in(request)
+        request.replace(attempt.jobs[0], jobs[-1])
         return jobs
 
     def _most_that_fit(self, outline: Outline, now: float) -> tuple[Outline, Attempt]:
@@ -118,7 +122,11 @@ class Releases:
         options = list(places(job, timetable, now, displaces_any=self._judge.displaces_any(job)))
         if room is not None and room.lane is lane and not job.is_room and self._room_place >= 0:
             options.insert(1, (committed + min(self._room_place, len(lane.waiting)), NOBODY))
-        for place, displacer in options:
+        last_place = next(
+            (index for index, other in enumerate(timetable.own) if other.after is job), len(timetable.own)
+        )
+        for wanted, displacer in options:
+            place = min(wanted, last_place)
             if displacer is not NOBODY and not is_promised:
                 break
             latest_end = forecast_alone(job, timetable.own[:place], now)
@@ -144,6 +152,7 @@ class Releases:
         place = bisect(lane.waiting, job.rank, key=by_rank)
         if room is not None and room.lane is lane and self._room_place >= 0:
             place, job.gives_way = self._room_place, room.gives_way
+        place = next((index for index, other in enumerate(lane.waiting[:place]) if other.after is job), place)
         forecast_alone(job, lane.committed() + lane.waiting[:place], now)
         return Booking(job, place, {})
 
@@ -164,4 +173,5 @@ class Releases:
             if whole in each.holds:
                 each.holds[jobs[0]] = each.holds.pop(whole)
         booking.hold(self._state.jobs_ended)
+        request.replace(whole, jobs[-1])
         return jobs

@@ -19,7 +19,7 @@ class Rival:
     """Prices are in requests of the job's own stream: a job is worth 1."""
 
     def __init__(self, contention: ContentionModel, job: Job, demand: Demand, weight: float) -> None:
-        self.demand, self.weight = demand, weight * job.priced_run.count
+        self.demand, self.weight = demand, weight * job.priced_runs
         self.is_own = demand.stream.family is job.stream.family
         self.outranks = demand.priority < job.priority
         self.shares_lane = job.lane in demand.lanes
@@ -77,9 +77,11 @@ class Rivals:
 
     def can_be_given_way(self, job: Job, now: float) -> bool:
         """Whether a job that has been forecast has the time to let their coming requests go first."""
-        return job.priority != GUARANTEED and job.due - job.end >= self._reserve_s(job.end - max(now, job.arrived))
+        return job.priority != GUARANTEED and job.due - job.end >= self.reserve_s(
+            max(0.0, job.end - max(now, job.arrived))
+        )
 
-    def _reserve_s(self, span_s: float) -> float:
+    def reserve_s(self, span_s: float) -> float:
         """What a job that is forecast to end in `span_s` would lose by letting their coming requests go first."""
         share, variance, longest_s = self._giving_way
         if share >= 1:

@@ -190,7 +190,7 @@ class Scheduler:
             if job.is_sample:
                 job.cost.learn_run(run_s, job.exposure, at, job.run.inputs, mixes=contention.aware)
             contention.count_traffic(job.cost.gigabytes(job.run.inputs), at)
-        job.finished_at = at
+        job.finished_at = job.end = at
         _remember(self._finished, job)
 
     def completed(self, id: int, at: float) -> None:

@@ -17,6 +17,12 @@ class StagedRequest:
         self.devices: dict[int, str] = {}  # of the stages that have been queued
         self.rooms: dict[int, StagedJob] = {}  # by stage. One that has been freed still tells what was planned
 
+    def replace(self, former: Job, job: Job) -> None:
+        """For the rooms that wait for it."""
+        for room in self.rooms.values():
+            if room.after is former:
+                room.after = job if job.lane is room.lane else None
+
     def free_rooms(self, stage: Stage) -> None:
         """Its own, and those of the stages that wait for it."""
         freed = {stage.index}
@@ -32,6 +38,7 @@ class StagedJob(Job):
 
     slack_share: float = 1.0  # of the time that it could spare, what it keeps from the later stages
     needed_at: float = -math.inf  # the later stages' queues would make no use of an earlier result
+    expected_share: float = 1.0  # of a room's time, since it is kept for a crowd
     tail_s: float = 0.0  # what the later stages need
 
     def __init__(
@@ -47,8 +54,12 @@ class StagedJob(Job):
     ) -> None:
         image = (None, None) if stage.index else (request.megapixels, request.image_format)
         super().__init__(id, cost, lane, stream, arrived, deadline, image)
-        self.request, self.stage = request, stage
+        self.request, self.stage, self.is_later_stage = request, stage, stage.index > 0
         self.rank = stream.priority, request.deadline, id
+
+    @property
+    def priced_runs(self) -> float:
+        return self.own_run.count * self.expected_share
 
     def part(self, id: int, inputs: int) -> "StagedJob":
         """A job for some of its inputs, on the same terms."""

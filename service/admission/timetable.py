@@ -9,6 +9,7 @@ from service.admission.queues import Job, LaneQueue
 from service.admission.state import SchedulerState
 
 _MOST_HOLDS: Final = 6  # that one change may add
+_SHELTER: Final = 1.0
 _DEEP: Final = 24  # jobs: from here on it pays to look for room before playing the lanes together
 _INSTANT_S: Final = 1e-6
 
@@ -20,7 +21,9 @@ class Displacer:
         self._priority, self._of_any = priority, of_any
 
     def displaces(self, job: Job) -> bool:
-        return job.priority > self._priority if self._of_any else job.gives_way_to(self._priority)
+        if self._of_any and not (_SHELTER and job.is_later_stage):
+            return job.priority > self._priority
+        return job.gives_way_to(self._priority)
 
 
 NOBODY: Final = Displacer(math.inf)

@@ -5,12 +5,13 @@ of one lane needs no other lane's, and a stage that is on time cannot make the n
 """
 
 from collections.abc import Callable
+from typing import Final
 
 from service.admission import refusals
 from service.admission.bookings import Booking, Trial
 from service.admission.interface import Refusal
 from service.admission.judge import Judge, Verdict, preference
-from service.admission.outline import Outline, Step
+from service.admission.outline import Outline, Step, fitting_outline
 from service.admission.outlook import Outlook
 from service.admission.places import forecast_alone
 from service.admission.pricing import Price
@@ -18,6 +19,8 @@ from service.admission.queues import Job
 from service.admission.staged import StagedJob, StagedRequest
 from service.admission.state import SchedulerState
 from service.admission.streams import GUARANTEED
+
+_FEWER_CROPS: Final = 0.0
 
 
 class Attempt:
@@ -63,14 +66,15 @@ def fit_in_turn(
     """Each stage `keeps` so much of its share of the slack. The queues are left as they were."""
     attempt, trial, steps = Attempt(), Trial(), outline.steps
     for step in steps:
-        arrived, early_s = at, 0.0
+        arrived, early_s, after = at, 0.0, None
         if step.parent is not None:
             index = steps.index(step.parent)
-            arrived = attempt.jobs[index].deadline
-            early_s = max(0.0, arrived - trial.bookings[index].end + attempt.jobs[index].early_s)
+            before, forecast = attempt.jobs[index], trial.bookings[index].end
+            arrived, after = (forecast, before) if before.lane is step.lane else (before.deadline, None)
+            early_s = max(0.0, arrived - forecast + before.early_s)
         job = outline.job(step, outline.request.spec.id, arrived, outline.latest(step, at))
-        job.early_s = early_s
-        if step.levels > 1:
+        job.early_s, job.after = early_s, after
+        if step.is_awaited_elsewhere:
             job.slack_share, job.needed_at = keeps * step.slack_share, _needed_at(outline, step, job, now)
         attempt.add(job, verdict := fit(job, now))
         if isinstance(verdict.answer, Refusal):
@@ -146,8 +150,13 @@ class WholeRequests:
         if refused := self._refuse_at_once(outline.evenly(arrived), now):
             return refused
         attempt = fit_in_turn(outline, arrived, now, self._judge.weigh)
-        if attempt.is_refused and len(attempt.jobs) > 1:  # a later stage needs more than its share of the slack
+        if attempt.is_refused and any(
+            job.slack_share < 1 for job in attempt.jobs[:-1]
+        ):  # a later stage needs more than its share of the slack
             attempt = fit_in_turn(outline, arrived, now, self._judge.weigh, 0.0)
+        if attempt.is_refused and len(attempt.jobs) > 1 and _FEWER_CROPS and not outline.has_one_crop:
+            outline = fitting_outline(self._state, outline.request, outline.steps[0].cost, _FEWER_CROPS)
+            attempt = fit_in_turn(outline, arrived, now, self._judge.weigh, 0.5)
         return attempt
 
     def _refuse_at_once(self, jobs: list[StagedJob], now: float) -> Attempt | None:
