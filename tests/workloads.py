@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from service.admission.interface import CostEstimates, Replica, ScheduledModel, SoloCost
-from service.tools.simulator.routes import Crops, mean_inputs, route_of, run_s, segment_name
+from service.models.stages import segment_name
+from service.tools.simulator.routes import Crops, lone_s, owner_of, route_of, run_s
 from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import Arrivals, CropCounts, World
 
@@ -68,7 +69,7 @@ def _arrivals(chance, rate):
 def staged_workload(seed):
     """The workload of that seed with at least one pipeline, and perhaps segments, batches and the server's cameras."""
     world, chance = workload(seed), random.Random(f"stages {seed}")
-    solo, arrivals, routes, owners = dict(world.truth.solo), dict(world.arrivals), [], {}
+    solo, arrivals, routes = dict(world.truth.solo), dict(world.arrivals), []
     cores = next(model.devices for model in world.models if model.name == "a")
     surely = chance.choice(world.models)
     for model in world.models:
@@ -76,13 +77,13 @@ def staged_workload(seed):
         if "gpu" in model.devices and chance.random() < 0.5:
             solo[Replica(model.name, "gpu")] = _batching(chance, whole)
         if "gpu" not in model.devices and chance.random() < 0.35:
-            owners.update({replica.model: model.name for replica in _split(chance, model, whole, solo)})
+            solo.update(_segments(chance, model, whole))
         count = chance.choice([1, 1, 1, 2]) if model is surely or chance.random() < 0.25 else 0
         crops = [_crops(chance, f"{model.name}{n}", whole.run_s / count, cores, solo) for n in range(count)]
         route = route_of(model.name, model.name, crops, solo, model.deadline_s, model.priority)
         # It keeps its allowance over a lone request's time, and no stage gets more load than its model had.
         allowance = model.deadline_s / (whole.prepare_s + whole.run_s + whole.finish_s)
-        routes.append(replace(route, deadline_s=allowance * _lone_s(route, solo)))
+        routes.append(replace(route, deadline_s=allowance * lone_s(route, solo)))
         crops_s = sum(run_s(_cost(each.model, solo), min(each.counts.mean, each.most)) for each in crops)
         each = arrivals[model.name]
         cameras = each.kind == "periodic" and chance.random() < 0.5
@@ -94,13 +95,11 @@ def staged_workload(seed):
     most, slowdowns = max(known.values()), {}
     for victim, other in itertools.permutations(solo, 2):
         if victim.device != other.device:
-            pair = owners.get(victim.model, victim.model), owners.get(other.model, other.model)
+            pair = owner_of(victim.model), owner_of(other.model)
             slowdowns[victim, frozenset([other])] = known.setdefault(pair, chance.uniform(1, most))
     terms = {route.name: (route.deadline_s, route.priority) for route in routes}
     models = [
-        ScheduledModel(
-            name, tuple(r.device for r in solo if r.model == name), *terms.get(owners.get(name, name), (1, 2))
-        )
+        ScheduledModel(name, tuple(r.device for r in solo if r.model == name), *terms.get(owner_of(name), (1, 2)))
         for name in dict.fromkeys(replica.model for replica in solo)
     ]
     truth = CostEstimates(solo, 150, slowdowns)
@@ -112,8 +111,8 @@ def _batching(chance, cost):
     return replace(cost, batch_s=tuple(cost.run_s * (1 + further * n) for n in range(chance.choice([4, 8, 16]))))
 
 
-def _split(chance, model, whole, solo):
-    """Into two or three segments on the DLA, with the CPU between them, and sometimes the GPU. Returns the replicas."""
+def _segments(chance, model, whole):
+    """Two or three on the DLA, with the CPU between them, and sometimes the GPU."""
     weights = [chance.uniform(1, 4) for _ in range(chance.choice([2, 2, 3]))]
     parts = [(model.devices, whole.run_s * weight / sum(weights)) for weight in weights]
     if chance.random() < 0.25:
@@ -122,8 +121,8 @@ def _split(chance, model, whole, solo):
     for index, (lanes, seconds) in enumerate(parts):
         prepare_s = whole.run_s * chance.uniform(0.05, 0.5) if index else whole.prepare_s
         cost = SoloCost(seconds, whole.demand_gbps, prepare_s, finish_s=whole.finish_s * (index == len(parts) - 1))
-        segments.update({Replica(segment_name(model.name, index), lane): cost for lane in lanes})
-    solo.update(segments)
+        name = segment_name(model.name, index) if index else model.name
+        segments.update({Replica(name, lane): cost for lane in lanes})
     return segments
 
 
@@ -143,16 +142,6 @@ def _cost(model, solo):
     return next(cost for replica, cost in solo.items() if replica.model == model)
 
 
-def _lone_s(route, solo):
-    """With the mean number of crops."""
-    total_s = 0
-    for model, inputs in zip([route.model, *(stage.model for stage in route.stages)], mean_inputs(route), strict=True):
-        cost = _cost(model, solo)
-        prepare_s = cost.prepare_s if cost.crop_s is None else cost.crop_s * min(math.ceil(inputs), cost.max_batch)
-        total_s += prepare_s + run_s(cost, inputs) + cost.finish_s
-    return total_s
-
-
 class Score(NamedTuple):
     """A reply that lacks crops counts as the share of them that it has, so one with none of them counts for nothing."""
 
@@ -168,7 +157,7 @@ def score(world, policy):
     results = simulate(replace(world, settings=replace(world.settings, policy=policy))).models
     top = [results[name] for name, route in world.routes.items() if route.priority == 1]
     on_time, late = (sum(getattr(each, key) for each in results.values()) for key in ("on_time", "late"))
-    top_served, crops = sum(each.served for each in top), [each.crops for each in results.values() if each.crops]
+    top_served, crops = sum(each.served for each in top), [each.crops for each in results.values()]
     return Score(
         top_served / max(1, sum(each.offered for each in top)),
         sum(each.served for each in results.values()) - top_served,

@@ -11,7 +11,6 @@ from service.admission.timetable import Timetable
 
 _SLACK_FOR_A_BATCH: Final = 0.5
 _MARGINS: Final = 1.0
-_RESERVE: Final = 1.0
 _REFUSED_SHARE: Final = 0.05  # from which a stream's requests leave time for a batch to form behind them
 
 
@@ -47,10 +46,7 @@ def batch_for(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> 
     spare_s = min([each.due for each in (*batch, job)]) - job.end
     if spare_s < _MARGINS * (job.deadline - job.cost.finish.mean - job.due):
         return None
-    rivals = outlook.rivals(job, now)
     job.gives_way = batch[0].gives_way
-    if _RESERVE and job.gives_way and spare_s < rivals.reserve_s(job.end - now):
-        return None
     return batch, place
 
 

@@ -9,19 +9,21 @@ from service.admission.queues import Job, LaneQueue
 from service.admission.state import SchedulerState
 
 _MOST_HOLDS: Final = 6  # that one change may add
-_SHELTER: Final = 1.0
 _DEEP: Final = 24  # jobs: from here on it pays to look for room before playing the lanes together
 _INSTANT_S: Final = 1e-6
 
 
 class Displacer:
-    """The priority for whose sake jobs that give way may be late. With `of_any`, so may all of lower priority."""
+    """The priority for whose sake jobs that give way may be late. With `of_any`, so may all of lower priority.
+
+    A later stage is spared that, since the work of the earlier ones would be lost with it.
+    """
 
     def __init__(self, priority: float, of_any: bool = False) -> None:
         self._priority, self._of_any = priority, of_any
 
     def displaces(self, job: Job) -> bool:
-        if self._of_any and not (_SHELTER and job.is_later_stage):
+        if self._of_any and not job.is_later_stage:
             return job.priority > self._priority
         return job.gives_way_to(self._priority)
 

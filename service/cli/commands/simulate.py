@@ -29,7 +29,9 @@ def command(
     ] = None,
     fit: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Find how many streams of this model fit with every model served."),
+        typer.Option(
+            metavar="MODEL", help="Find how many streams of this model or pipeline fit with every model served."
+        ),
     ] = None,
     cores: Annotated[
         int | None,
@@ -47,6 +49,7 @@ def command(
     from service.config.validation import suggest
     from service.models.profiles import load_profile
     from service.tools.simulator.scenario import load_scenario
+    from service.tools.simulator.scenario_routes import with_profiled_pipelines
     from service.tools.simulator.scenario_world import profiled_replicas, world_from
 
     written = load_scenario(scenario)
@@ -56,11 +59,13 @@ def command(
     policies = [each for each in POLICIES if asked in (each, "all")]
     if not policies:
         raise AbreastError(f"--policy {policy!r} is not a policy. {suggest(asked, [*POLICIES, 'all'])}.")
-    if fit is not None and fit not in written.models:
-        raise AbreastError(f"--fit: {scenario} has no model {fit!r}. {suggest(fit, written.models)}.")
-    if fit is not None and not written.models[fit].arrivals.per_second:
-        raise AbreastError(f"--fit: models.{fit}.arrivals.per_second is 0. Give the rate of one stream.")
+    if fit is not None and fit not in written.arrivals:
+        known = suggest(fit, written.arrivals)
+        raise AbreastError(f"--fit: {scenario} has no model or pipeline {fit!r} with arrivals. {known}.")
+    if fit is not None and not written.arrivals[fit].per_second:
+        raise AbreastError(f"--fit: the arrivals.per_second of {fit} is 0. Give the rate of one stream.")
     measured = None if profile is None else load_profile(profile)
+    written = written if measured is None else with_profiled_pipelines(written, measured)
     try:
         world = world_from(written, None if measured is None else measured.estimates())
     except AbreastError as error:
@@ -109,6 +114,9 @@ def _run(world: "World", fit: str | None, cores: int | None) -> dict[str, Any]:
         }
     outcome = simulate(world)
     models = {name: asdict(model) for name, model in outcome.models.items()}
+    for name, route in world.routes.items():
+        if not route.counts:
+            del models[name]["served"], models[name]["crops"]
     return {**run, "models": models, "busy": outcome.busy, "holds": outcome.snapshot.holds}
 
 
@@ -129,6 +137,10 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
     for run in runs:
         busy = ", ".join(f"{device} {share:.0%}" for device, share in run["busy"].items())
         results.print(f"{run['policy']}: busy {busy}; {run['holds']} jobs held.")
+        for name, model in run["models"].items():
+            if (crops := model.get("crops")) and crops["partial"]:
+                share = f"{crops['left_out']} of {crops['found']} crops"
+                results.print(f"{run['policy']}: {name} left out {share}, in {crops['partial']} of its replies.")
         if fit := run.get("fit"):
             results.print(f"{run['policy']}: {' '.join(_fit_sentences(fit))}")
 

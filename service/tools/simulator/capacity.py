@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from service.tools.simulator.routes import mean_inputs, run_s
 from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import World
 
@@ -28,13 +29,17 @@ def with_streams(world: World, model: str, streams: int) -> World:
 def cores_needed(world: World) -> float:
     """To prepare and finish every request, and to run those of a CPU lane on one core. The simulation has no CPU."""
     total = 0.0
-    for name, arrivals in world.arrivals.items():
-        each_s = statistics.mean(
-            cost.prepare_s + cost.finish_s + cost.run_s * replica.device.startswith("cpu")
-            for replica, cost in world.truth.solo.items()
-            if replica.model == name
-        )
-        total += arrivals.per_second * arrivals.streams * each_s
+    for name, route in world.routes.items():
+        arrivals = world.arrivals[name]
+        for stage, (model, inputs) in enumerate(mean_inputs(route)):
+            each_s = statistics.mean(
+                (cost.each_crop_s if stage in route.counts else cost.prepare_s)
+                + cost.finish_s
+                + cost.run_s * replica.device.startswith("cpu")
+                for replica, cost in world.truth.solo.items()
+                if replica.model == model
+            )
+            total += arrivals.per_second * arrivals.streams * inputs * each_s
     return total
 
 
@@ -52,7 +57,8 @@ def most_streams(world: World, model: str, cores: int = ASSUMED_CORES, served: C
         names = [name for name in served or results if results[name].on_time_share < ON_TIME_SHARE]
         return Fit(streams, tuple(names), out_of_cores=False)
 
-    capacity = sum(1 / cost.run_s for replica, cost in world.truth.solo.items() if replica.model == model)
+    firsts = [cost for replica, cost in world.truth.solo.items() if replica.model == world.routes[model].model]
+    capacity = sum(cost.max_batch / run_s(cost, cost.max_batch) for cost in firsts)
     fastest = max([1.0, *(factor for change in world.changes for factor in change.speed.values())])
     beyond_devices = int(capacity * fastest / (world.arrivals[model].per_second * ON_TIME_SHARE)) + 1
     fitting, too_many = 0, Fit(beyond_devices, (model,), out_of_cores=False)
@@ -69,6 +75,6 @@ def _shortened(world: World) -> World:
     """A steady world shows its verdict soon, once its queues have had time to fill."""
     if world.changes:
         return world
-    deadline_s = max(each.deadline_s for each in world.models)
+    deadline_s = max(route.deadline_s for route in world.routes.values())
     rate = sum(arrivals.per_second * arrivals.streams for arrivals in world.arrivals.values())
     return replace(world, seconds=min(world.seconds, max(_TRIAL_S, 100 * deadline_s, _TRIAL_REQUESTS / rate)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from service.admission.interface import CostEstimates, Replica, SoloCost
 from service.admission.priors import SlowdownPriors
 from service.tools.simulator.modelled_requests import ModelledRequest
+from service.tools.simulator.routes import run_s
 
 
 @dataclass(eq=False, slots=True)
@@ -46,24 +47,18 @@ class ModelledLane:
         """As in the server, granted jobs of its model join it while the longer run makes no granted job late."""
         self.granted.remove(first)
         self.running, solo, inputs = [first], first.solo, first.inputs
-        for other in self.granted[:] if solo.max_batch > 1 else ():
-            if other.prepared and other.replica == first.replica and inputs + other.inputs <= solo.max_batch:
-                if not self._keeps_deadlines(other, now + solo.run_s * solo.batch_ratio(inputs + other.inputs)):
-                    break
+        latest_end, passed_s = first.due, 0.0
+        for other in [job for job in self.granted if job.prepared] if solo.max_batch > 1 else ():
+            fits = other.replica == first.replica and inputs + other.inputs <= solo.max_batch
+            if fits and now + run_s(solo, inputs + other.inputs) <= min(latest_end, other.due):
                 self.granted.remove(other)
                 self.running.append(other)
-                inputs += other.inputs
+                inputs, latest_end = inputs + other.inputs, min(latest_end, other.due)
+            else:
+                passed_s += run_s(other.solo, other.inputs)
+                latest_end = min(latest_end, other.due - passed_s)
         first.started_at, first.demand_gbps = now, solo.batch_demand_gbps(inputs)
         first.left_s *= solo.batch_ratio(inputs)
-
-    def _keeps_deadlines(self, joining: ModelledJob, end: float) -> bool:
-        if any(end > job.due for job in self.running):
-            return False
-        for job in self.granted[: self.granted.index(joining)]:  # those that it would pass
-            end += job.solo.run_s * job.solo.batch_ratio(job.inputs)
-            if end > job.due:
-                return False
-        return True
 
 
 class ModelledDevices:

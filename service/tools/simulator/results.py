@@ -27,7 +27,7 @@ class ModelResult:
     p99_ms: float | None  # of the answered requests; None if there were none
     refusals: dict[str, int]  # by reason
     served: float  # the replies on time, each counted as the share of its crops that it has
-    crops: CropsResult | None  # None without any
+    crops: CropsResult
 
     @property
     def on_time_share(self) -> float:
@@ -78,5 +78,5 @@ class Tally:
             p99_ms=1e3 * nearest_rank(ordered, 99) if ordered else None,
             refusals=dict(self.refusals),
             served=self.served,
-            crops=CropsResult(self.crops_found, self.crops_left_out, self.partial) if self.crops_found else None,
+            crops=CropsResult(self.crops_found, self.crops_left_out, self.partial),
         )

@@ -1,12 +1,14 @@
 """The stages of a modelled pipeline or model, from the replicas that there are figures for."""
 
-import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from service.admission.interface import Replica, SoloCost, StageSpec
 from service.tools.simulator.world import CropCounts, Route
+
+_SEGMENT = re.compile(r"(.+) \(segment (\d+)\)")
 
 
 class Crops(NamedTuple):
@@ -15,14 +17,15 @@ class Crops(NamedTuple):
     most: int
 
 
-def segment_name(model: str, index: int) -> str:
-    """What the scheduler calls a model's segment. The first has the index 0, and the model's own name."""
-    return f"{model} (segment {index + 1})" if index else model
+def owner_of(name: str) -> str:
+    """The model of a later segment, or the name itself."""
+    return found[1] if (found := _SEGMENT.fullmatch(name)) else name
 
 
-def segments_of(model: str, solo: Mapping[Replica, SoloCost]) -> list[str]:
-    names = {replica.model for replica in solo}
-    return list(itertools.takewhile(names.__contains__, (segment_name(model, index) for index in itertools.count())))
+def later_segments(model: str, solo: Mapping[Replica, SoloCost]) -> list[str]:
+    """In order. Their numbers have gaps, where the CPU has a segment."""
+    found = [each for replica in solo if (each := _SEGMENT.fullmatch(replica.model)) and each[1] == model]
+    return list(dict.fromkeys(each[0] for each in sorted(found, key=lambda each: int(each[2]))))
 
 
 def route_of(
@@ -33,7 +36,7 @@ def route_of(
 
     def add_segments(of: str) -> None:
         first, cores = len(stages), tuple(lane for lane in _lanes(of, solo) if lane.startswith("dla"))
-        for segment in segments_of(of, solo)[1:]:
+        for segment in later_segments(of, solo):
             lane_of = first if _lanes(segment, solo)[0] in cores else None
             stages.append(StageSpec(segment, len(stages), lane_of, segment_of=first, only_on=cores))
 
@@ -46,13 +49,24 @@ def route_of(
     return Route(name, model, deadline_s, priority, tuple(stages), counts)
 
 
-def mean_inputs(route: Route) -> list[float]:
-    """Of each stage, the first included."""
+def mean_inputs(route: Route) -> list[tuple[str, float]]:
+    """The model of each stage, the first included, and about how many inputs it has in a request."""
     inputs = [1.0]
     for index, stage in enumerate(route.stages, 1):
         most = stage.most_inputs
         inputs.append(inputs[stage.after] if most is None else min(route.counts[index].mean, most))
-    return inputs
+    return list(zip([route.model, *(stage.model for stage in route.stages)], inputs, strict=True))
+
+
+def lone_s(route: Route, solo: Mapping[Replica, SoloCost]) -> float:
+    """The time of a request with the mean number of crops, with its stages one after another on idle lanes."""
+    total_s = 0.0
+    for stage, (model, inputs) in enumerate(mean_inputs(route)):
+        cost = next(cost for replica, cost in solo.items() if replica.model == model)
+        crops = min(math.ceil(inputs), cost.max_batch)
+        total_s += crops * cost.each_crop_s if stage in route.counts else cost.prepare_s
+        total_s += run_s(cost, inputs) + cost.finish_s
+    return total_s
 
 
 def run_s(cost: SoloCost, inputs: float) -> float:
