@@ -115,7 +115,7 @@ def with_third_frame(clip, path, change):
         for number, packet in enumerate(each for each in whole.demux() if each.size):
             copy = av.Packet(change(bytes(packet)) if number == 2 else bytes(packet))
             copy.pts, copy.dts, copy.time_base = packet.pts, packet.dts, packet.time_base
-            copy.stream, copy.is_keyframe = stream, packet.is_keyframe
+            copy.stream, copy.is_keyframe, copy.duration = stream, packet.is_keyframe, packet.duration
             changed.mux(copy)
     return path
 
