@@ -1,16 +1,31 @@
 """A simulated request, and how far it has come through its stages."""
 
 import random
+from collections.abc import Callable
 
 from service.admission.interface import JobSpec
 from service.tools.simulator.world import Route
 
+OnEnd = Callable[["ModelledRequest"], None]  # once it is answered, refused or dropped
+
 
 class ModelledRequest:
-    __slots__ = ("chance", "crops", "devices", "is_dropped", "left_out", "open_jobs", "spec")
+    __slots__ = (
+        "chance",
+        "crops",
+        "devices",
+        "host_s",
+        "is_answered",
+        "is_dropped",
+        "left_out",
+        "on_end",
+        "open_jobs",
+        "run_s",
+        "spec",
+    )
 
-    def __init__(self, spec: JobSpec, route: Route, chance: random.Random) -> None:
-        self.spec = spec
+    def __init__(self, spec: JobSpec, route: Route, chance: random.Random, on_end: OnEnd | None = None) -> None:
+        self.spec, self.on_end = spec, on_end
         # One with stages has a generator of its own, or what a policy did with it would change the next one's noise.
         self.chance = random.Random(chance.getrandbits(64)) if spec.stages else chance
         self.crops = {
@@ -19,7 +34,8 @@ class ModelledRequest:
         }
         self.devices: dict[int, str] = {}  # by stage
         self.open_jobs = self.left_out = 0
-        self.is_dropped = False
+        self.host_s = self.run_s = 0.0  # summed over its jobs
+        self.is_answered = self.is_dropped = False
 
     def stages_after(self, stage: int, device: str) -> list[int]:
         """Those that can begin now that a job of this one has run on that device."""

@@ -10,7 +10,7 @@ from typing import Any
 from service.admission.interface import JobSpec, Refusal, Replica, StageJob
 from service.admission.scheduler import Scheduler
 from service.tools.simulator.modelled_devices import ModelledDevices, ModelledJob, ModelledLane
-from service.tools.simulator.modelled_requests import ModelledRequest
+from service.tools.simulator.modelled_requests import ModelledRequest, OnEnd
 from service.tools.simulator.results import SimulationResult, Tally
 from service.tools.simulator.world import Change, Route, World
 
@@ -40,13 +40,13 @@ class Simulation:
         for name, route in world.routes.items():
             arrivals = world.arrivals[name]
             for stream in range(arrivals.streams) if arrivals.cameras and arrivals.per_second else ():
-                self._scheduler.expect(_camera(route, stream), name, route.priority, 1 / arrivals.per_second)
+                self.expect(_camera(route, stream), route, 1 / arrivals.per_second)
             self._await_arrival(route, arrivals.times(random.Random(f"{world.seed} {name}")))
         for change in world.changes:
             if change.at_s < world.seconds:
-                self._at(change.at_s, self._change, change)
+                self.at(change.at_s, self._change, change)
         if world.meter:
-            self._at(_METER_INTERVAL_S, self._read_meter, None)
+            self.at(_METER_INTERVAL_S, self._read_meter, None)
         wake_at = math.inf
         while (now := min(events[0][0] if events else math.inf, devices.next_end, wake_at)) < math.inf:
             self._now = now
@@ -62,7 +62,34 @@ class Simulation:
             self._scheduler.snapshot(),
         )
 
-    def _at(self, at: float, handle: Callable[[Any], None], argument: object) -> None:
+    @property
+    def now(self) -> float:
+        return self._now
+
+    def expect(self, source: str, route: Route, period_s: float) -> None:
+        self._scheduler.expect(source, route.model, route.priority, period_s)
+
+    def offer(self, route: Route, arrived: float, source: str = "", on_end: OnEnd | None = None) -> None:
+        """For a sender that decides as it goes. The world must have a route of this name, if only with no arrivals."""
+        terms = arrived, arrived + route.deadline_s, route.priority
+        spec = JobSpec(next(self._order), route.model, *terms, stages=route.stages, chain=route.name, source=source)
+        request = ModelledRequest(spec, route, self._noises[route.name], on_end)
+        jitter = self._jitters(request)
+        tally = self._tally(spec)
+        tally.offered += 1
+        answer = self._scheduler.offer(spec)
+        if isinstance(answer, Refusal):
+            tally.refusals[answer.reason] += 1
+            self._end(request)
+        else:
+            self._submit(request, 0, StageJob(spec.id, answer.device, 1, answer.is_easy, answer.due), jitter)
+
+    def _end(self, request: ModelledRequest) -> None:
+        """As an event of its own, since the sender may offer the next at once."""
+        if request.on_end is not None:
+            self.at(self._now, request.on_end, request)
+
+    def at(self, at: float, handle: Callable[[Any], None], argument: object) -> None:
         heapq.heappush(self._events, (at, next(self._order), handle, argument))
 
     def _jitters(self, request: ModelledRequest) -> list[float]:
@@ -76,23 +103,13 @@ class Simulation:
     def _await_arrival(self, route: Route, times: Iterator[tuple[float, int]]) -> None:
         at, stream = next(times, (math.inf, 0))
         if at < self._world.seconds:
-            self._at(at, self._arrive, (route, times, stream))
+            self.at(at, self._arrive, (route, times, stream))
 
     def _arrive(self, source: tuple[Route, Iterator[tuple[float, int]], int]) -> None:
         (route, times, stream), now = source, self._now
         self._await_arrival(route, times)
         camera = _camera(route, stream) if self._world.arrivals[route.name].cameras else ""
-        terms = now, now + route.deadline_s, route.priority
-        spec = JobSpec(next(self._order), route.model, *terms, stages=route.stages, chain=route.name, source=camera)
-        request = ModelledRequest(spec, route, self._noises[route.name])
-        jitter = self._jitters(request)
-        tally = self._tally(spec)
-        tally.offered += 1
-        answer = self._scheduler.offer(spec)
-        if isinstance(answer, Refusal):
-            tally.refusals[answer.reason] += 1
-        else:
-            self._submit(request, 0, StageJob(spec.id, answer.device, 1, answer.is_easy, answer.due), jitter)
+        self.offer(route, now, camera)
 
     def _submit(self, request: ModelledRequest, stage: int, job: StageJob, jitter: list[float]) -> None:
         spec = request.spec
@@ -113,7 +130,7 @@ class Simulation:
             priority, _, id, work = heapq.heappop(lane.unprepared)
             if not work.withdrawn:
                 lane.decoding[id] = priority
-                self._at(self._now + work.prepare_s, self._prepared, work)
+                self.at(self._now + work.prepare_s, self._prepared, work)
 
     def _prepared(self, work: ModelledJob) -> None:
         lane = self._devices.lanes[work.replica.device]
@@ -144,6 +161,7 @@ class Simulation:
             work.request.is_dropped = True
             self._tally(work.request.spec).dropped += 1
             self._scheduler.end_request(work.request.spec.id)
+            self._end(work.request)
 
     def _start_next(self, lane: ModelledLane) -> None:
         while not lane.running and (work := next((work for work in lane.granted if work.prepared), None)):
@@ -165,7 +183,9 @@ class Simulation:
             batch, lane.running = lane.running, []
             for work in batch:
                 self._scheduler.finished(work.id, now, now - batch[0].started_at)
-                self._at(now + work.finish_s, self._take_result, work)
+                work.request.run_s += now - batch[0].started_at
+                work.request.host_s += work.prepare_s + work.finish_s
+                self.at(now + work.finish_s, self._take_result, work)
         self._devices.retime(now)
         for lane in ended:
             self._start_next(lane)
@@ -184,6 +204,8 @@ class Simulation:
             tally.latencies.append(self._now - spec.arrived)
             if self._now <= spec.deadline:
                 tally.count_on_time(sum(request.crops.values()), request.left_out)
+            request.is_answered = True
+            self._end(request)
 
     def _release(self, request: ModelledRequest, stage: int, before: ModelledJob) -> None:
         lane_of, inputs = request.spec.stages[stage - 1].lane_of, request.crops.get(stage, before.inputs)
@@ -205,7 +227,7 @@ class Simulation:
     def _read_meter(self, _: None) -> None:
         self._scheduler.observe_bandwidth(self._devices.take_traffic_gb(self._now) / _METER_INTERVAL_S)
         if self._now + _METER_INTERVAL_S < self._world.seconds:
-            self._at(self._now + _METER_INTERVAL_S, self._read_meter, None)
+            self.at(self._now + _METER_INTERVAL_S, self._read_meter, None)
 
 
 def _camera(route: Route, stream: int) -> str:
