@@ -8,7 +8,7 @@ from paho.mqtt.client import Client
 from paho.mqtt.reasoncodes import ReasonCode
 
 from engines.core.errors import AbreastError
-from engines.core.textfiles import read_text
+from service.config.credentials import read_password
 from service.config.mqtt import MqttConfig
 
 KEEP_ALIVE_S = 15  # the broker publishes the last will after one and a half times as long a silence
@@ -73,10 +73,10 @@ def _explain_failure(error: OSError, config: MqttConfig) -> str:
 def _password(config: MqttConfig) -> str | None:
     if config.password_file is None:
         return None if config.password is None else config.password.get_secret_value()
-    password = read_text(config.password_file).strip("\n")
-    if not password or "\n" in password:
-        raise AbreastError(f"{config.password_file} should hold the password alone, on one line. Write it there.")
-    return password
+    try:
+        return read_password(config.password_file)
+    except ValueError as error:
+        raise AbreastError(f"mqtt.password_file: {str(error).rstrip('.')}.") from None
 
 
 def _tls_context(config: MqttConfig) -> ssl.SSLContext:

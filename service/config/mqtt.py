@@ -26,17 +26,6 @@ class MqttConfig(Record):
     client_id: _Text | None = None
     qos: Literal[0, 1] = 1
 
-    @model_validator(mode="before")
-    @classmethod
-    def _quotes_no_password(cls, table: object) -> object:
-        """The usual complaint about a type repeats the value."""
-        if not isinstance(table, dict | cls):
-            raise ValueError('write it as a table: [mqtt], and below that url = "mqtt://HOST"')
-        for key in ("url", "password"):
-            if isinstance(table, dict) and not isinstance(table.get(key), str | SecretStr | None):
-                raise ValueError(f"{key} is not text. Put it in quotes")
-        return table
-
     @field_validator("url")
     @classmethod
     def _names_a_broker(cls, url: str) -> str:

@@ -15,7 +15,7 @@ from tests.cameras import events_of
 from tests.mosquitto import PASSWORD, USER, Broker, free_ports
 from tests.scenes import PICTURE, shapes_table
 from tests.segmented import segmented_classifier
-from tests.servers import eventually, serving
+from tests.servers import ROOT, eventually, serving
 from tests.service.api.pages import answering, wait_for_words
 
 KEY = "the key"
@@ -213,6 +213,11 @@ def test_the_timeline_draws_a_batch_as_one_run_and_a_segment_in_its_models_colou
         page.locator("#runs").press("ArrowLeft")
         wait_for_words(page, "#timeline-summary", "kinds ran a batch of 5 for 4 ms on gpu")
         assert page.get_attribute("#runs .run.tone-2", "d").count("M") == 1
+
+
+def test_the_alerts_on_cameras_name_metrics_that_are_served(server):
+    alerted = set(re.findall(r"abreast_(?:camera|mqtt)_\w+", (ROOT / "deploy" / "alerts.yml").read_text()))
+    assert alerted and alerted <= set(re.findall(r"# TYPE (\w+)", server.http.get("/metrics").text))
 
 
 def test_the_broker_gets_the_streams_events_and_both_hear_of_the_servers_stop(server, broker):
