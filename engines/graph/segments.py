@@ -27,7 +27,7 @@ def cut_into_segments(
     turns = max([plain, *reversed(options)], key=search.saved_ns)  # of equals, the one with the fewest segments
     segments = _segments(network, turns, use_gpu)
     if turns is plain:
-        return in_one if segments[-1].device == "cpu" else _cut(network, segments, in_one.moved)
+        return _cut(network, segments, in_one.moved) if segments[-1].device == "gpu" else in_one
     reason = NO_SEGMENT_LEFT if dla_turn_count(turns) == most_dla_segments else NOT_WORTH_RETURNING
     on_host = (node for node, turn in turns.items() if turn % 2)
     moved = (MovedNode(name=node.name, op=node.op, reason=objections.get(node, reason)) for node in on_host)

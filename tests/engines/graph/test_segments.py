@@ -142,6 +142,13 @@ def test_an_output_may_be_an_input_a_constant_or_any_segments_own(tmp_path, unsu
         assert_exact(path, plan, folder)
 
 
+def test_a_tail_that_only_passes_an_input_on_makes_no_segments(tmp_path):
+    graph = graphs.Graph()
+    path = graph.save(tmp_path / "m.onnx", [graph.conv(graph.input("x", [1, 8, 8, 8]), 8, 8), "x"])
+    plan, _ = plan_for(path, task="raw")
+    assert plan.tail_inputs and not plan.segments
+
+
 def test_a_tensor_of_no_fixed_shape_never_lies_between_segments(tmp_path):
     graph = graphs.Graph()
     x = graph.conv(graph.input("x", [1, 8, 8, 8]), 8, 8, 3)
