@@ -12,13 +12,14 @@ import cv2
 import numpy as np
 import pytest
 
-from service.cameras.decoder_check import DecodedClip, bgr_of, check_decoder
+from service.cameras.decoder_check import DecodedClip, bgr_of
 from service.cameras.decoding import decode_all
 from service.cameras.feed import source_spec
 from service.cameras.messages import SourceFault
 from service.cameras.packets import Arrival
 from service.cameras.snapshots import encode_jpeg
 from service.config.cameras import CameraConfig
+from service.tools.doctor.selftest.decoding import try_decoder
 from tests.cameras import (
     PASSWORD,
     USER,
@@ -229,9 +230,14 @@ def test_a_jetson_never_falls_back_to_the_cpu(gstreamer, clips, tmp_path, monkey
     assert code == "decoder" and "lacks nvv4l2decoder" in message
 
 
-def test_the_check_of_a_decoder(gstreamer, clips):
-    check = check_decoder(clips["h264"], hardware=True, frames=4)
-    assert check[:4] == ("gstreamer (nvv4l2decoder, h264)", 4, 4, 0.0)
+def test_the_self_test_holds_the_hardware_to_ffmpegs_frames(gstreamer, tmp_path, monkeypatch):
+    clip = write_clip(tmp_path / "clip.mp4", PICTURES * 2, fps=200)
+    monkeypatch.setattr("service.tools.doctor.selftest.decoding.SHAPES_CLIP", clip)
+    outcome, text = try_decoder(hardware=True)
+    assert outcome == "passed" and "(nvv4l2decoder, h264) gave 20 of 20 frames, within 0.00 levels" in text
+    monkeypatch.setenv("STANDIN_CORRUPT_FRAME", "2")
+    outcome, text = try_decoder(hardware=True)
+    assert outcome == "failed" and "17 of 20" in text
 
 
 def test_packets_that_are_stale_or_follow_a_loss_are_skipped_up_to_a_key_frame(clips):
