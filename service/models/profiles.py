@@ -5,19 +5,19 @@ import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
 from engines.core.batch_figures import by_count, times_by_count
 from engines.core.devices import Device
 from engines.core.errors import AbreastError
-from engines.core.plan import Artifact, Positive, Precision
+from engines.core.plan import Artifact, BuildConfig, Positive, Precision, TaskName
 from engines.core.textfiles import read_text
 from service.admission.interface import CostEstimates, LoadPoint, Replica, SoloCost
 from service.common.writing import write_whole
 from service.config.pipelines import MOST_CROPS
-from service.config.schema import MOST_BATCH
+from service.config.schema import MOST_BATCH, ModelConfig
 from service.models.origin import Origin
 from service.telemetry.board import Board
 
@@ -90,6 +90,7 @@ class ReplicaProfile(Part):
     power_w: Positive | None = None  # of the whole module, while it runs back to back
     energy_mj: Positive | None = None  # of one run, above the idle module's
     crop_ms: NonNegative | None = None  # preparing one crop, for a model that takes images
+    frame_ms: tuple[tuple[Positive, NonNegative], ...] = ()  # preparing a camera's NV12 frame, by rising megapixels
     batches: tuple[Batch, ...] = ()  # by rising size
     # For a later segment: its model, whose deadline it has. `prepare_ms` is then the CPU's work before it.
     segment_of: str | None = None
@@ -142,6 +143,23 @@ class PipelineProfile(Part):
     deadline_ms: Positive | None = None  # where one was set
 
 
+class ModelProfile(Part):
+    """What tells, on any machine and with no build, whether a configuration's model is the one that was measured."""
+
+    task: TaskName
+    takes_images: bool
+    sha256: str | None  # of its file
+    settings: dict[str, Any]  # as `timed_settings` gives them
+
+
+def timed_settings(model: ModelConfig) -> dict[str, Any]:
+    """Those that its times depend on, where they are not the defaults."""
+    keys = BuildConfig.model_fields.keys() - {"path", "calibration"}
+    settings = model.model_dump(mode="json", include=keys, exclude_defaults=True)
+    settings |= {"devices": [str(device) for device in model.devices]} if model.devices else {}
+    return settings | ({"fallback": str(model.fallback)} if model.fallback else {})
+
+
 class Profile(Part):
     version: Literal[1] = 1
     created: AwareDatetime
@@ -160,6 +178,7 @@ class Profile(Part):
     hottest_c: FiniteFloat | None = None
     origin: Origin | None = None
     pipelines: tuple[PipelineProfile, ...] = ()
+    models: dict[str, ModelProfile] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _labels_are_known(self) -> "Profile":

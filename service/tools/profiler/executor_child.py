@@ -14,7 +14,7 @@ from engines.builds.batch_times import run_sizes, time_batches
 from engines.builds.loading import open_engine
 from engines.core.engine import Engine, Slot
 from engines.core.errors import AbreastError
-from engines.core.payloads import EncodedImage, Options, RawFrame
+from engines.core.payloads import EncodedImage, Options, PixelFormat, RawFrame
 from engines.images.memory import keep_large_buffers
 from engines.tasks.processor import Processor
 from engines.tasks.warm_up import sample_payload, time_stages
@@ -29,6 +29,7 @@ from service.tools.profiler.replicas import WarmUp
 DEVICE_TIMEOUT_S = 10.0
 TIMED_RUNS, TIMING_BUDGET_S = 15, 1.5
 CROP_SIDE = 128
+FRAME_SIZES = ((640, 360), (1920, 1080))
 
 
 def main(channel: Channel) -> None:
@@ -92,19 +93,24 @@ def _warm_up(placed: Placement, engine: Engine, board: Board, image: bytes | Non
     """Leaves the sample in the engine's slots."""
     plan, processor = placed.artifact.plan, Processor(placed.artifact, reduced_decode=placed.config.reduced_decode)
     payload = EncodedImage(image) if image is not None and plan.image is not None else sample_payload(plan)
-    crop_s = None if plan.image is None else _time_crop(processor, engine.slots[0])
+    crop_s, slot = None, engine.slots[0]
+    if plan.image is not None:
+        crop_s = _time_pixels(processor, slot, CROP_SIDE, CROP_SIDE, "rgb")
+    sizes = FRAME_SIZES if plan.image else ()
+    frame_s = tuple((size[0] * size[1] / 1e6, _time_pixels(processor, slot, *size, "nv12")) for size in sizes)
     time_stages(processor, engine, payload, 1, TIMING_BUDGET_S)  # a first run is slow, and says nothing of the next
     times = time_stages(processor, engine, payload, TIMED_RUNS, TIMING_BUDGET_S)._replace(batch_s=time_batches(engine))
     hardware = describe_hardware(placed.device, board, _gpu_name() if placed.device.kind == "gpu" else None)
-    return WarmUp(times, crop_s, run_sizes(engine)[1:], hardware.name, hardware.stand_in)
+    return WarmUp(times, crop_s, run_sizes(engine)[1:], hardware.name, hardware.stand_in, frame_s)
 
 
-def _time_crop(processor: Processor, slot: Slot) -> float:
-    """A crop is pixels that are decoded already."""
-    crop, times = RawFrame(np.random.default_rng(0).bytes(3 * CROP_SIDE**2), CROP_SIDE, CROP_SIDE, "rgb"), []
+def _time_pixels(processor: Processor, slot: Slot, width: int, height: int, pixel_format: PixelFormat) -> float:
+    """A crop and a camera's frame are decoded already."""
+    pixels = np.random.default_rng(0).bytes(width * height * 3 // (2 if pixel_format == "nv12" else 1))
+    frame, times = RawFrame(pixels, width, height, pixel_format), []
     for _ in range(TIMED_RUNS):
         began = time.monotonic()
-        processor.load(processor.prepare(crop), slot, Options())
+        processor.load(processor.prepare(frame), slot, Options())
         times.append(time.monotonic() - began)
     return statistics.median(times)
 

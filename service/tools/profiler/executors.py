@@ -33,6 +33,7 @@ class LoadedReplica:
     megapixels: float = 0.0
     host_bytes: float = 0.0
     crop_s: float | None = None
+    frame_s: tuple[tuple[float, float], ...] = ()  # preparing a camera's frame, by megapixels
     batch_s: tuple[tuple[int, float], ...] = ()  # each size of run above one, with its time in the warm-up
     weight_bytes: float = 0.0  # the part of the traffic that a batch has only once
     segment_of: str | None = None  # the model, for a later segment

@@ -184,6 +184,7 @@ def _replica(
         power_w=power.power_w.get(replica),
         energy_mj=power.energy_mj.get(replica),
         crop_ms=None if replica.crop_s is None else rounded(1000 * replica.crop_s),
+        frame_ms=tuple((megapixels, rounded(1000 * seconds)) for megapixels, seconds in replica.frame_s),
         batches=tuple(describe_batches(replica, {1: alone, **batches}, metered, peak)),
         segment_of=replica.segment_of,
     )

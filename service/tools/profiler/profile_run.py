@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 from service.common.progress import ShareProgress
 from service.models.placement import Placement
-from service.models.profiles import Profile
+from service.models.profiles import ModelProfile, Profile, timed_settings
 from service.models.stages import with_segments
 from service.telemetry.board import read_board, read_heat
 from service.telemetry.memory_load import MemoryLoad
@@ -44,4 +44,11 @@ def profile_placements(
         notes.append("This is no Jetson: a GPU here has memory of its own, which the CPU's load does not reach.")
     if read_board().settings() != board.settings() and not profile.was_throttled:
         notes.append("The power mode or the clock settings changed during the measurement. Profile again.")
-    return profile.model_copy(update={"notes": (*profile.notes, *notes), "cpu_cores": len(os.sched_getaffinity(0))})
+    models = {placed.name: _describe_model(placed) for placed in placements}
+    cores = len(os.sched_getaffinity(0))
+    return profile.model_copy(update={"notes": (*profile.notes, *notes), "cpu_cores": cores, "models": models})
+
+
+def _describe_model(placed: Placement) -> ModelProfile:
+    plan, settings = placed.artifact.plan, timed_settings(placed.config)
+    return ModelProfile(task=plan.task, takes_images=bool(plan.image), sha256=placed.artifact.sha256, settings=settings)

@@ -22,6 +22,7 @@ class WarmUp(NamedTuple):
     batch_sizes: tuple[int, ...]  # above one
     hardware: str
     stand_in: bool
+    frame_s: tuple[tuple[float, float], ...] = ()  # preparing a camera's frame, by megapixels
 
 
 def describe_replicas(placements: Sequence[Placement], warm_ups: Mapping[Replica, WarmUp]) -> list[LoadedReplica]:
@@ -51,6 +52,7 @@ def describe_replicas(placements: Sequence[Placement], warm_ups: Mapping[Replica
             megapixels=own.megapixels,
             host_bytes=0.0 if placed.segment else host_bytes(artifact.plan, own.megapixels),
             crop_s=None if placed.segment else engine.crop_s,
+            frame_s=() if placed.segment else engine.frame_s,
             batch_s=tuple((size, own.batch_s[size - 1]) for size in engine.batch_sizes),
             weight_bytes=graph_bytes * _SHARE_OF_FP32[artifact.plan.precision],
             segment_of=whole.name if placed.segment else None,
