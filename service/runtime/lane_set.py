@@ -18,6 +18,10 @@ from service.runtime.background import BackgroundTasks, on_daemon_thread
 _MOST_DECODERS = 8  # a lane's threads share one GIL, which more would only wait for
 
 
+def decoders_for(cores: int, lanes: int) -> int:
+    return max(1, min(_MOST_DECODERS, -(-cores // lanes)))
+
+
 class LaneSet:
     def __init__(self, server: ServerConfig, shared_memory_fd: int, progress_fd: int, tasks: BackgroundTasks) -> None:
         self.by_device: dict[str, Lane] = {}
@@ -41,7 +45,7 @@ class LaneSet:
             wanted[each.device] = (*wanted.get(each.device, ()), model)
         async with self._changing:
             if wanted and not self._placements:
-                self.decoders = max(1, min(_MOST_DECODERS, -(-len(os.sched_getaffinity(0)) // len(wanted))))
+                self.decoders = decoders_for(len(os.sched_getaffinity(0)), len(wanted))
             self._placements += replicas
             new = {
                 device: self._new_lane(device, models)

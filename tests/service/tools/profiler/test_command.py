@@ -18,6 +18,7 @@ from service.models.defaults.embedded import SHAPES_PICTURE
 from service.models.placement import Placement
 from service.models.profiles import load_profile
 from service.telemetry.board import read_board
+from service.tools.planning.inputs import mismatch, read_portable
 from service.tools.profiler.process_executor import ProcessExecutor
 from tests.graphs import classifier, detector, raw_model
 from tests.segmented import segmented_classifier
@@ -121,3 +122,6 @@ def test_segments_batches_and_pipelines_are_profiled(tmp_path):
     assert entries["split@dla:0"].finish_ms == 0 < later[-1].finish_ms
     assert [batch.inputs for batch in entries["yolo@gpu"].batches] == [2, 3]
     assert entries["split@dla:0"].crop_ms > 0 and profile.pipelines[0].crops == {"split": 5}
+    assert [size for size, _ in entries["yolo@gpu"].frame_ms] == [0.2304, 2.0736] and not later[0].frame_ms
+    config = read_portable(tmp_path / "abreast.toml")
+    assert (profile.models["yolo"].task, mismatch(config, profile)) == ("detect", ([], []))

@@ -1,0 +1,1 @@
+"""How many cameras a board holds, from its configuration and its profile."""
