@@ -8,10 +8,11 @@ from tests.servers import ROOT
 _PLAY = """
 import dataclasses, inspect
 from service.admission.scheduler import Scheduler
-from tests.workloads import BASELINES, score, workload
+from tests.workloads import BASELINES, score, staged_workload, workload
 
 print(inspect.isfunction(Scheduler.offer))
-for world in (dataclasses.replace(each, seconds=each.seconds / 4) for each in map(workload, range(4))):
+for world, part in [*((workload(seed), 4) for seed in range(4)), (staged_workload(2), 16), (staged_workload(24), 8)]:
+    world = dataclasses.replace(world, seconds=world.seconds / part)
     print([score(world, policy) for policy in ("contention", *BASELINES)])
 """
 

@@ -11,7 +11,7 @@ from service.admission.judge import Judge, Verdict, preference
 from service.admission.outline import Outline
 from service.admission.outlook import Outlook
 from service.admission.queues import Job
-from service.admission.releases import Releases
+from service.admission.releases import Release
 from service.admission.staged import StagedRequest
 from service.admission.state import SchedulerState
 from service.admission.streams import GUARANTEED
@@ -23,7 +23,6 @@ class AdmissionControl(Admitter):
         super().__init__(state, outlook)
         self._judge = Judge(state, outlook)
         self._whole_requests = WholeRequests(state, outlook, self._judge)
-        self._releases = Releases(state, outlook, self._judge)
 
     def forget(self, model: str) -> None:
         for cost in self._state.costs[model]:
@@ -46,7 +45,7 @@ class AdmissionControl(Admitter):
         ids: Iterator[int],
         now: float,
     ) -> list[Job]:
-        return self._releases.queue(request, stage, inputs, costs, ids, now)
+        return Release(self._state, self._outlook, self._judge, request, stage, now).queue(inputs, costs, ids)
 
     def _choose(self, request: JobSpec, jobs: list[Job], now: float) -> Booking | Refusal:
         first, stream = jobs[0], jobs[0].stream

@@ -38,7 +38,7 @@ class Admitter(ABC):
         """The jobs are queued."""
         if stage.crops is not None:
             stage.crops.add(inputs)
-        costs = self._state.working(stage.model, device) if stage.home.model in self._state.costs else []
+        costs = self._state.working_for(stage, device)
         if not inputs or not costs:
             request.free_rooms(stage)
             return self._unavailable(request.spec, stage.model, device) if inputs else []

@@ -6,12 +6,11 @@ from typing import Final
 from service.admission.outlook import Outlook
 from service.admission.places import forecast_alone
 from service.admission.queues import KEPT_DEVIATIONS, Job, plan_batch
+from service.admission.reserves import caution_s
 from service.admission.state import SchedulerState
 from service.admission.timetable import Timetable
 
-_SLACK_FOR_A_BATCH: Final = 0.5
 _MARGINS: Final = 1.0
-_REFUSED_SHARE: Final = 0.05  # from which a stream's requests leave time for a batch to form behind them
 
 
 def members(job: Job) -> list[Job]:
@@ -25,7 +24,7 @@ def batch_for(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> 
     """
     lane = job.lane
     last = next((other for other in reversed(lane.waiting) if other.stream is job.stream), None)
-    if last is None or last.cost is not job.cost or now < job.cost.unbatched_until:
+    if last is None or last.cost is not job.cost:
         return None
     batch = members(last)
     if batch[0].granted or batch[0].run.inputs >= job.cost.max_batch:
@@ -44,29 +43,23 @@ def batch_for(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> 
         return None
     # A lane that finds the first of them short of time runs it alone, so they need the margin twice.
     spare_s = min([each.due for each in (*batch, job)]) - job.end
-    if spare_s < _MARGINS * (job.deadline - job.cost.finish.mean - job.due):
+    if spare_s < _MARGINS * (job.deadline - job.cost.finish.mean - job.due) + caution_s(
+        job, outlook.rivals(job, now), now
+    ):
         return None
     job.gives_way = batch[0].gives_way
     return batch, place
-
-
-def time_for_a_batch_s(job: Job, ahead: int) -> float:
-    """In overload, a job with no time to spare would run alone, and so would each one after it."""
-    cost = job.cost
-    if not ahead or job.stream.refused_share < _REFUSED_SHARE:
-        return 0.0
-    slack_s = job.deadline - job.typical_end
-    return min(cost.run_of(cost.max_batch).typical_s - job.run.typical_s, slack_s * _SLACK_FOR_A_BATCH)
 
 
 def companions(job: Job) -> list[list[Job]]:
     """Its own batch, and then the prepared jobs and batches that would fit into the same run, in the queue's order."""
     found, free = [members(job)], job.cost.max_batch - job.run.inputs
     for other in job.lane.waiting:
-        if free <= 0:
+        if other.cost is not job.cost or other is job or not other.run.inputs:
+            continue
+        if other.run.inputs > free:
             break
-        fits = other.cost is job.cost and other is not job and 0 < other.run.inputs <= free
-        if fits and all(each.prepared for each in members(other)):
+        if all(each.prepared for each in members(other)):
             found.append(members(other))
             free -= other.run.inputs
     return found

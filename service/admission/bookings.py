@@ -22,7 +22,6 @@ class Booking:
             self.job.lane.add(self.job, self.place)
         if self.batch is not None:
             plan_batch([*self.batch, self.job])
-            self.job.counts_on_a_batch = True
         self.hold(jobs_ended)
 
     def hold(self, jobs_ended: int) -> None:

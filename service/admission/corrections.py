@@ -20,19 +20,30 @@ _DRIFT_PER_RUN: Final = 1 / 400  # of the noise's variance
 _DRIFT_PER_S: Final = 2e-5
 
 
+class _Scatter:
+    """Of single runs, or of batches."""
+
+    def __init__(self) -> None:
+        self.noise = FIRST_SPREAD**2  # the variance of a run's logarithm
+        self.runs = 0
+        self.outliers: list[float] = []
+
+
 class Corrections:
     def __init__(self) -> None:
-        self._noise = FIRST_SPREAD**2  # the variance of a run's logarithm
-        self._runs = 0
-        self._outliers: list[float] = []
+        self._single, self._batched = _Scatter(), _Scatter()
         self._logs = {SOLO: 0.0}
         self._covariance = {SOLO: {SOLO: _SOLO_DOUBT**2}}
         self._sampled_at = {SOLO: -math.inf}
 
     @property
     def spread(self) -> float:
-        """The relative deviation of run times."""
-        return math.sqrt(self._noise)
+        """The relative deviation of the times of single runs."""
+        return math.sqrt(self._single.noise)
+
+    @property
+    def batched_spread(self) -> float:
+        return math.sqrt(self._batched.noise) if self._batched.runs else self.spread
 
     @property
     def solo_doubt(self) -> float:
@@ -49,11 +60,13 @@ class Corrections:
         """Until a batch has run, it is that of single runs."""
         if BATCHED not in self._logs:
             return self.factor(SOLO)
-        return math.exp(self._logs[BATCHED] + self._logs.get(_size_key(inputs), 0.0) + self._noise / 2)
+        return math.exp(self._logs[BATCHED] + self._logs.get(_size_key(inputs), 0.0) + self._batched.noise / 2)
 
     def factor(self, key: int) -> float:
         """For the solo time it is that of the mean, which a long tail puts above the median."""
-        return math.exp(self._logs.get(key, 0.0) + (self._noise / 2 if key == SOLO and self._runs else 0.0))
+        return math.exp(
+            self._logs.get(key, 0.0) + (self._single.noise / 2 if key == SOLO and self._single.runs else 0.0)
+        )
 
     def sampled_at(self, key: int) -> float:
         return self._sampled_at.get(key, -math.inf)
@@ -76,35 +89,38 @@ class Corrections:
                 self.rescale(key, factor)
 
     def add(self, ratio: float, shares: Mapping[int, float], at: float, inputs: int = 1) -> None:
-        """Takes a run's time over its prediction, and the share of its work that was done in each included mix."""
-        base = SOLO
+        """Takes a run's time over its prediction, and the share of its work that was done in each included mix.
+
+        A batch of several `inputs` shares only the slowdowns with single runs.
+        """
+        base, scatter = SOLO, self._single
         if inputs > 1:
             if BATCHED not in self._logs:
                 self.include(BATCHED, _SOLO_DOUBT)
-                self._logs[BATCHED] = self._logs[SOLO]
+                self._logs[BATCHED], self._batched = self._logs[SOLO], _Scatter()
             self.include(_size_key(inputs), _SIZE_DOUBT)
-            base, shares = BATCHED, {_size_key(inputs): 1.0, **shares}
+            base, scatter, shares = BATCHED, self._batched, {_size_key(inputs): 1.0, **shares}
         error, weights = math.log(ratio), {base: 1.0, **shares}
         for key in weights:
             idle_s = min(max(0.0, at - self.sampled_at(key)), EXPIRY_S)
-            self._covariance[key][key] += _DRIFT_PER_RUN * self._noise + _DRIFT_PER_S * idle_s
+            self._covariance[key][key] += _DRIFT_PER_RUN * scatter.noise + _DRIFT_PER_S * idle_s
         self._sampled_at[base] = at
-        links, variance = self._links(weights)
+        links, variance = self._links(weights, scatter.noise)
         limit = max(4 * math.sqrt(variance), _LEAST_OUTLIER)
-        if self._runs:
-            sample = min(error * error, limit * limit) * self._noise / variance
-            self._noise += (max(sample, 1e-8) - self._noise) * max(VARIANCE_GAIN, 1 / (self._runs + 4))
-        self._runs += 1
+        if scatter.runs:
+            sample = min(error * error, limit * limit) * scatter.noise / variance
+            scatter.noise += (max(sample, 1e-8) - scatter.noise) * max(VARIANCE_GAIN, 1 / (scatter.runs + 4))
+        scatter.runs += 1
         if abs(error) > limit:
-            self._outliers = [outlier for outlier in self._outliers if outlier * error > 0] + [error]
+            scatter.outliers = [outlier for outlier in scatter.outliers if outlier * error > 0] + [error]
             # Noise only ever adds time, so a quick first run is believed at once.
-            if len(self._outliers) < SHIFT_RUN and not (self._runs == 1 and error < 0):
+            if len(scatter.outliers) < SHIFT_RUN and not (scatter.runs == 1 and error < 0):
                 return
-            error = min(self._outliers, key=abs)
+            error = min(scatter.outliers, key=abs)
             for key in weights:
                 self._covariance[key][key] += error * error
-            links, variance = self._links(weights)
-        self._outliers.clear()
+            links, variance = self._links(weights, scatter.noise)
+        scatter.outliers.clear()
         for key in shares:  # only now: a rare mix's outliers never come in a row, and must not keep its error alive
             self._sampled_at[key] = at
         for key, row in self._covariance.items():
@@ -115,8 +131,7 @@ class Corrections:
 
     def doubt(self) -> None:
         """Lets the next runs count as the first."""
-        self._noise, self._runs = FIRST_SPREAD**2, 0
-        self._outliers.clear()
+        self._single = _Scatter()
         self._covariance[SOLO][SOLO] = max(self._covariance[SOLO][SOLO], _SOLO_DOUBT**2)
 
     def expire(self, now: float) -> None:
@@ -127,13 +142,12 @@ class Corrections:
                 del row[key]
         if now - self.sampled_at(SOLO) > EXPIRY_S:
             self._logs[SOLO], self._covariance[SOLO][SOLO] = min(self._logs[SOLO], 0.0), _SOLO_DOUBT**2
-            if BATCHED not in self._logs:
-                self.doubt()
+            self.doubt()
 
-    def _links(self, weights: Mapping[int, float]) -> tuple[dict[int, float], float]:
+    def _links(self, weights: Mapping[int, float], noise: float) -> tuple[dict[int, float], float]:
         """How each correction varies with such a run's time, and the variance of that time."""
         links = {key: sum([row[k] * weight for k, weight in weights.items()]) for key, row in self._covariance.items()}
-        return links, self._noise + max(0.0, sum([links[key] * weight for key, weight in weights.items()]))
+        return links, noise + max(0.0, sum([links[key] * weight for key, weight in weights.items()]))
 
 
 def _size_key(inputs: int) -> int:

@@ -70,7 +70,6 @@ class ReplicaCost:
         self._prepare: defaultdict[tuple[int, str | None], Tracker] = defaultdict(lambda: Tracker(solo.prepare_s))
         self.cropping = Tracker(solo.each_crop_s)  # preparing one crop
         self.max_batch = solo.max_batch
-        self.unbatched_until = -math.inf  # admission counts on no batch before then
         self.single = RunTime(1, 1)
         self._several: dict[int, RunTime] = {}  # by the number of inputs
         self.predicted_slowdown = 1.0
@@ -79,7 +78,9 @@ class ReplicaCost:
 
     def refresh(self) -> None:
         self.solo_s = max(self.solo.run_s, 1e-6) * self.corrections.factor(SOLO)
-        self._time(self.single, self.solo_s * self.outside_slowdown, self.corrections.solo_doubt)
+        self._time(
+            self.single, self.solo_s * self.outside_slowdown, self.corrections.spread, self.corrections.solo_doubt
+        )
         if self._several:
             for run in self._several.values():
                 self._time_several(run)
@@ -126,7 +127,8 @@ class ReplicaCost:
         }
         for mask in mixed:
             self.corrections.include(mask, _MIX_DOUBT[self.mixes[mask].source])
-        self.corrections.add(observed * speed * math.exp(self.corrections.spread**2 / 2), mixed, at, inputs)
+        spread = self.corrections.spread if inputs == 1 else self.corrections.batched_spread
+        self.corrections.add(observed * speed * math.exp(spread**2 / 2), mixed, at, inputs)
         for mask in mixed:  # a co-runner never helps by more than noise
             factor, least = self.corrections.factor(mask), 1 / (_LEAST_SURPRISE * self.mixes[mask].believed)
             self.corrections.rescale(mask, min(max(factor, least), _MOST_CORRECTION) / factor)
@@ -145,8 +147,8 @@ class ReplicaCost:
         self.slowdown.clear()
         self.refresh()
 
-    def _time(self, run: RunTime, device_s: float, doubt: float) -> None:
-        deviation = device_s * self.corrections.spread
+    def _time(self, run: RunTime, device_s: float, spread: float, doubt: float) -> None:
+        deviation = device_s * spread
         run.handover_s = run.count * self.handover.mean
         run.typical_s = device_s + run.handover_s
         run.device_s = device_s
@@ -158,8 +160,11 @@ class ReplicaCost:
     def _time_several(self, run: RunTime) -> None:
         full, rest = divmod(run.inputs, self.max_batch)
         solo_s = full * self._batch_s(self.max_batch) + (self._batch_s(rest) if rest else 0.0)
-        doubt = self.corrections.batched_doubt if self.max_batch > 1 else self.corrections.solo_doubt
-        self._time(run, solo_s * self.outside_slowdown, doubt)
+        corrections, device_s = self.corrections, solo_s * self.outside_slowdown
+        if self.max_batch > 1:
+            self._time(run, device_s, corrections.batched_spread, corrections.batched_doubt)
+        else:
+            self._time(run, device_s, corrections.spread, corrections.solo_doubt)
 
     def _batch_s(self, inputs: int) -> float:
         if inputs == 1:

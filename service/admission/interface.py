@@ -199,6 +199,7 @@ class LaneQueueState:
     queue_depth: int  # admitted and unfinished
     held: bool  # the device is free and a job is ready, but it would harm others
     holds: int
+    rooms: int = 0  # later stages of admitted requests, for which time is kept
 
 
 @dataclass(frozen=True)

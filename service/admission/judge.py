@@ -4,7 +4,7 @@ import math
 from typing import Final
 
 from service.admission import refusals
-from service.admission.batches import batch_for, time_for_a_batch_s
+from service.admission.batches import batch_for
 from service.admission.bookings import Booking
 from service.admission.gaps import Gaps
 from service.admission.interface import Refusal
@@ -14,17 +14,17 @@ from service.admission.places import forecast_alone, places
 from service.admission.pricing import Price, is_worth, least_price, price_of
 from service.admission.probes import Probes
 from service.admission.queues import Job
-from service.admission.reserves import needless_wait_s, slots_for_others
+from service.admission.reserves import caution_s, needless_wait_s, slots_for_others
 from service.admission.rivals import Rivals
 from service.admission.setbacks import Setbacks
 from service.admission.staged import StagedJob
 from service.admission.state import SchedulerState
 from service.admission.streams import GUARANTEED
 from service.admission.timetable import NOBODY, Displacer, Timetable
+from service.admission.tracker import SAMPLE_INTERVAL_S
 
 _HASTE: Final = 0.1  # the price that a request pays to finish one run sooner, on another replica
 _SELDOM_REFUSED: Final = 0.03
-_SAMPLE_INTERVAL_S: Final = 0.02  # a busy lane with ample time learns from one image of each kind in so long
 
 
 class Verdict:
@@ -108,9 +108,7 @@ class Judge:
     ) -> Verdict:
         among_waiting = place - (len(timetable.own) - len(job.lane.waiting))
         latest_end = forecast_alone(job, timetable.own[:place], now)
-        spare_s = needless_wait_s(job, place, now)
-        if job.cost.max_batch > 1 and not isinstance(job, StagedJob):
-            spare_s = max(spare_s, time_for_a_batch_s(job, place))
+        spare_s = needless_wait_s(job, place, now) + caution_s(job, rivals, now)
         if job.end > latest_end:
             if place or job.typical_end <= job.deadline or not self.probes.is_due(job, now):
                 return Verdict(refusals.too_late(job, place))
@@ -147,7 +145,7 @@ def take_easily(job: Job, now: float) -> None:
     forecast_alone(job, job.lane.jobs(), now)
     job.gives_way = job.priority != GUARANTEED
     job.is_easy = True
-    job.is_sample = not job.lane.depth or now - job.preparation[0].sampled_at > _SAMPLE_INTERVAL_S
+    job.is_sample = not job.lane.depth or now - job.preparation[0].sampled_at > SAMPLE_INTERVAL_S
 
 
 def preference(verdict: Verdict) -> tuple[bool, bool, bool, float]:

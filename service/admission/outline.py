@@ -11,7 +11,7 @@ from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream
 
 _EVEN: Final = 0.5
-_SHARED_SLACK: Final = 0.0
+_SHARED_SLACK: Final = 0.5
 _FEWER: Final = 0.8  # the step by which a crowd is thinned until it fits
 
 
@@ -150,7 +150,7 @@ class Outline:
             ):
                 found[stage.index] = parent
                 continue
-            costs = state.working(stage.model, None if stage.lane_of is None else self._device(stage.lane_of, found))
+            costs = state.working_for(stage, None if stage.lane_of is None else self._device(stage.lane_of, found))
             if not costs:
                 self.missing = self.missing or stage
                 continue
@@ -187,9 +187,9 @@ class Outline:
         return total_s
 
 
-def fitting_outline(state: SchedulerState, request: StagedRequest, cost: ReplicaCost, share: float = 1.0) -> Outline:
+def fitting_outline(state: SchedulerState, request: StagedRequest, cost: ReplicaCost) -> Outline:
     """Of the whole request, with no more crops than idle lanes could finish in time, but at least one."""
-    allowed_s = request.deadline - request.spec.arrived
+    allowed_s, share = request.deadline - request.spec.arrived, 1.0
     while True:
         outline = Outline(state, request, request.chain.stages[0], cost, 1, share)
         if outline.has_one_crop or outline.total_s + outline.total_margin_s <= allowed_s:

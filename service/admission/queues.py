@@ -10,6 +10,7 @@ from service.admission.tracker import Tracker
 
 KEPT_DEVIATIONS: Final = 3.0  # of a job's forecast end: the margin that other jobs must leave it
 
+_LANE_MARGIN: Final = 0.5
 _STUCK_RUNS: Final = 4.0  # a run is stuck after this many times its length,
 _STUCK_S: Final = 0.02  # and this much more
 _DECODED_AT_ONCE: Final = 3  # deeper in a queue, a lane may leave an image encoded for a while
@@ -37,7 +38,6 @@ class Job:
     after: "Job | None" = None  # the job before it on the same lane, whose result a room needs
     decoded_at: float = -math.inf  # the decoders' queue keeps a room from being ready sooner
     batch: "list[Job] | None" = None  # the jobs that it is planned to run with, itself among them
-    counts_on_a_batch: bool = False  # it was admitted for its share of one
     is_joined: bool = False  # it runs in another job's batch, and so has left its queue
     finished_at: float = math.inf
     start: float = 0.0  # in the last forecast
@@ -76,6 +76,15 @@ class Job:
     def follow(self, after: "Job") -> None:
         """Sets `ready` from that job's forecast."""
         self.ready = max(self.decoded_at, after.end + after.cost.finish.mean + self.lane.transit.mean + self.prepare_s)
+
+    @property
+    def due_in_lane(self) -> float:
+        """With part of its margin, so that a lane's own estimates do not break up a batch that was planned."""
+        return self.due + _LANE_MARGIN * max(0.0, self.deadline - self.cost.finish.mean - self.due)
+
+    @property
+    def request_deadline(self) -> float:
+        return self.deadline
 
     @property
     def priced_runs(self) -> float:
@@ -160,6 +169,10 @@ class LaneQueue:
     @property
     def depth(self) -> int:
         return (self.running is not None) + len(self.granted) + len(self.waiting)
+
+    @property
+    def queued_rooms(self) -> int:
+        return 0 if self.runs_aside else len(self.rooms)
 
     @property
     def work_s(self) -> float:

@@ -92,7 +92,7 @@ class Scheduler:
             self._displace(max(lane.waiting, key=by_rank), now)
         self._jobs[job.id] = job
         self._changed = True
-        return Admission(lane.device, booking.end, job.is_easy, job.due)
+        return Admission(lane.device, booking.end, job.is_easy, job.due_in_lane)
 
     def release(
         self, request: int, stage: int, inputs: int, ids: Iterator[int], device: str | None = None
@@ -109,7 +109,7 @@ class Scheduler:
             return jobs
         for job in jobs:
             self._jobs[job.id] = job
-        return [StageJob(job.id, job.lane.device, job.run.inputs, job.is_easy, job.due) for job in jobs]
+        return [StageJob(job.id, job.lane.device, job.run.inputs, job.is_easy, job.due_in_lane) for job in jobs]
 
     def end_request(self, request: int) -> None:
         """Frees the room that is still kept for a request's later stages. Its queued jobs stay."""
@@ -133,6 +133,7 @@ class Scheduler:
                 job.lane.free(job)
             else:
                 self._forget(job, now)
+                self._state.note_miss(job, now)
                 drops.append(job.id)
         grants, retry_at = self._granter.grant(now)
         if self._displaced:
@@ -196,6 +197,8 @@ class Scheduler:
     def completed(self, id: int, at: float) -> None:
         """The reply is written. Ask `held` before this."""
         job = self._finished.pop(id, None)
+        if job is not None and at > job.request_deadline:
+            self._state.note_miss(job, at)
         if job is not None and job.is_sample:
             job.cost.finish.add(max(0.0, at - job.finished_at), at)
             job.cost.refresh()
@@ -252,11 +255,7 @@ class Scheduler:
         now, state = self._now(), self._state
         lanes = [
             LaneQueueState(
-                lane.device,
-                lane.up,
-                lane.depth - (0 if lane.runs_aside else len(lane.rooms)),
-                lane.held is not None,
-                lane.holds,
+                lane.device, lane.up, lane.depth - lane.queued_rooms, lane.held is not None, lane.holds, len(lane.rooms)
             )
             for lane in state.lanes.values()
         ]

@@ -58,6 +58,10 @@ class StagedJob(Job):
         self.rank = stream.priority, request.deadline, id
 
     @property
+    def request_deadline(self) -> float:
+        return self.request.deadline
+
+    @property
     def priced_runs(self) -> float:
         return self.own_run.count * self.expected_share
 

@@ -1,17 +1,16 @@
 """The state that admission and dispatch share."""
 
 import math
-from typing import Final
 
-from service.admission.chains import Chain
+from service.admission.chains import Chain, Stage
 from service.admission.contention import ContentionModel
+from service.admission.corrections import BATCHED
 from service.admission.costs import ReplicaCost
 from service.admission.interface import CostEstimates, JobSpec, Overlap, ScheduledModel, SchedulerSettings
 from service.admission.queues import Job, LaneQueue
 from service.admission.rhythms import Beat
 from service.admission.streams import RequestStream
-
-_UNBATCHED_S: Final = 0.25  # after a job has missed the batch that it was admitted for
+from service.admission.tracker import SAMPLE_INTERVAL_S
 
 
 class SchedulerState:
@@ -58,6 +57,10 @@ class SchedulerState:
         ]
         return costs if len(costs) < 2 else [cost for cost in costs if not self.lane_of(cost).stuck] or costs
 
+    def working_for(self, stage: Stage, device: str | None) -> list[ReplicaCost]:
+        """None either once a reload has taken the model that its stream is named after."""
+        return self.working(stage.model, device) if stage.home.model in self.costs else []
+
     def soonest_first(self, costs: list[ReplicaCost], inputs: int) -> list[ReplicaCost]:
         """By when they would have run so many inputs after all their work."""
         if len(costs) == 1:
@@ -86,7 +89,8 @@ class SchedulerState:
             if beat not in stream.beats:
                 stream.add_camera(beat)
                 self.outlook_until = now
-        stream.arrive(request.arrived, request.deadline - request.arrived, (request.megapixels, request.image_format))
+        image = (request.megapixels, request.image_format) if stream.family is stream else (None, None)
+        stream.arrive(request.arrived, request.deadline - request.arrived, image)
         if stream.has_changed:
             self.outlook_until = now
 
@@ -101,6 +105,10 @@ class SchedulerState:
             stream.beats = [each for each in stream.beats if each is not beat]
         if period_s is not None:
             self.beats[source] = Beat(model, priority, period_s)
+
+    def note_miss(self, job: Job, at: float) -> None:
+        if self._chains or job.cost.max_batch > 1:
+            job.stream.family.misses.add(1.0, at)
 
     def put_rooms_aside(self) -> None:
         """While time is ample, no queue waits for a later stage."""
@@ -140,8 +148,6 @@ class SchedulerState:
 
     def start(self, job: Job, at: float) -> None:
         self.advance(at)
-        if job.counts_on_a_batch and job.batch is None:  # the others have gone without it
-            job.cost.unbatched_until = at + _UNBATCHED_S
         job.lane.discard(job, at)
         self._switch(self.mask | job.cost.bit, at)
         job.lane.running, job.granted, job.not_before = job, True, -math.inf
@@ -152,7 +158,8 @@ class SchedulerState:
         job.lane.discard(job, at)
         job.is_joined = job.granted = True
         running.run = running.cost.run_of(min(running.run.inputs + job.run.inputs, running.cost.max_batch))
-        running.due, running.is_sample = min(running.due, job.due), running.is_sample or job.is_sample
+        running.due = min(running.due, job.due)
+        running.is_sample = running.is_sample or at - running.cost.corrections.sampled_at(BATCHED) > SAMPLE_INTERVAL_S
         running.gives_way = running.gives_way and job.gives_way and job.priority >= running.priority
 
     def discard(self, job: Job, at: float) -> None:

@@ -4,6 +4,7 @@ import math
 from typing import Final
 
 EXPIRY_S: Final = 10.0  # without a sample for this long, what was learned gives way to the belief
+SAMPLE_INTERVAL_S: Final = 0.02  # a busy lane with ample time learns from one job of each kind in so long
 VARIANCE_GAIN: Final = 1 / 64
 FIRST_SPREAD: Final = 0.012
 SHIFT_RUN: Final = 3  # outliers in a row that mean a new level

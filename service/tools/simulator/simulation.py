@@ -148,9 +148,10 @@ class Simulation:
                 self._drop(self._work[id])
             if not grants:
                 return math.inf if wake_at is None else wake_at
-            for id in grants:
-                lane = self._devices.lanes[self._work[id].replica.device]
+            lanes = [self._devices.lanes[self._work[id].replica.device] for id in grants]
+            for lane, id in zip(lanes, grants, strict=True):
                 lane.granted.append(self._work[id])
+            for lane in lanes:  # only now, since a lane gets the grants of a batch together
                 self._start_next(lane)
 
     def _drop(self, work: ModelledJob) -> None:

@@ -16,9 +16,11 @@ from service.tools.simulator.simulation import simulate
 from service.tools.simulator.world import AS_THE_SERVER, Arrivals, World
 
 
-def model(name, devices, run, *, prepare=0, deadline=1000, priority=2, slowdown=1.0, demand=30, **limits):
+def model(name, devices, run, *, prepare=0, deadline=1000, priority=2, slowdown=1.0, demand=30, batch=(), **limits):
+    """`batch` has the times of 2 inputs, of 3, and so on."""
+    batch_s = tuple(ms / 1e3 for ms in (run, *batch)) if batch else ()
     terms = ScheduledModel(name, tuple(devices.split()), deadline / 1e3, priority, **limits)
-    return terms, SoloCost(run / 1e3, demand, prepare / 1e3), slowdown
+    return terms, SoloCost(run / 1e3, demand, prepare / 1e3, batch_s=batch_s), slowdown
 
 
 def estimates_of(models, *, profiled=True):
@@ -52,11 +54,13 @@ class Harness:
     def wait(self, ms):
         self.now += ms / 1e3
 
-    def offer(self, name, *, deadline=None, priority=None, megapixels=None, image_format=None):
+    def offer(self, name, *, deadline=None, priority=None, megapixels=None, image_format=None, **more):
         terms, self.last_id = self.terms[name], next(self._ids)
         allowed_s = terms.deadline_s if deadline is None else deadline / 1e3
         image = megapixels, image_format
-        request = JobSpec(self.last_id, name, self.now, self.now + allowed_s, priority or terms.priority, *image)
+        request = JobSpec(
+            self.last_id, name, self.now, self.now + allowed_s, priority or terms.priority, *image, **more
+        )
         return self.scheduler.offer(request)
 
     def admit(self, name, *, prepared=True, **terms):
@@ -65,6 +69,22 @@ class Harness:
         if prepared:
             self.scheduler.prepared(self.last_id, self.now, 0)
         return self.last_id
+
+    def release(self, request, stage, inputs, device=None):
+        return self.scheduler.release(request, stage, inputs, self._ids, device)
+
+    def run_batch(self, jobs, run):
+        """From their grants to their results."""
+        self.scheduler.started(jobs[0], self.now)
+        for job in jobs[1:]:
+            self.scheduler.joined(job, self.now)
+        self.wait(run)
+        for job in jobs:
+            self.scheduler.finished(job, self.now, run / 1e3)
+            self.scheduler.completed(job, self.now)
+
+    def rooms(self):
+        return {lane.device: lane.rooms for lane in self.scheduler.snapshot().lanes if lane.rooms}
 
     def grants(self):
         return self.scheduler.decide().grants

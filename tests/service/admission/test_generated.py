@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.workloads import BASELINES, Score, score, shortfalls, workload
+from tests.workloads import BASELINES, Score, score, shortfalls, staged_workload, workload
 
 
 def shortened(world):
@@ -26,6 +26,12 @@ def test_admitted_requests_are_on_time_and_a_simpler_policy_is_seldom_better():
         for each, world in zip(ours, worlds, strict=True)
     ]
     assert sum(map(bool, found)) <= 0.2 * len(worlds), found
+
+
+def test_with_pipelines_admitted_requests_are_on_time_and_nearly_all_have_their_crops():
+    ours = [score(replace(world, seconds=world.seconds / 4), "contention") for world in map(staged_workload, range(10))]
+    assert sum(each.late for each in ours) <= 0.002 * sum(each.admitted for each in ours)
+    assert sum(each.left_out for each in ours) <= 0.02 * sum(each.crops for each in ours)
 
 
 @pytest.mark.parametrize(

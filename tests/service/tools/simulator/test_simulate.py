@@ -1,4 +1,6 @@
 import json
+import random
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +12,13 @@ from benchmarks.simulated_admission import GAIN_OVER_TURNS, measure
 from engines.core.errors import AbreastError
 from service.cli.commands import simulate as command
 from service.telemetry.board import read_board
+from service.tools.simulator.routes import run_s
 from service.tools.simulator.scenario import BelievedTable, load_scenario
 from service.tools.simulator.scenario_world import world_from
 from service.tools.simulator.simulation import simulate
+from service.tools.simulator.world import CropCounts
 from tests.service.tools.profiler.modelled_machine import Machine
+from tests.service.tools.report.examples import staged
 
 SCENARIOS = Path(__file__).resolve().parents[4] / "scenarios"
 CAMERA = """
@@ -32,6 +37,27 @@ device = "gpu"
 run_ms = 5
 priority = 3
 arrivals = { kind = "periodic", per_second = 400 }
+"""
+PIPELINE = """
+seconds = 1
+noise = 0
+[pipelines.cars]
+detector = "yolo"
+crops = [{ model = "resnet", mean = 6, kind = "fixed" }]
+deadline_ms = 30
+arrivals = { per_second = 20, cameras = true }
+[models.yolo]
+device = "dla:0"
+prepare_ms = 2
+run_ms = 2
+segments = [{ device = "gpu", run_ms = 0.5 }, { cpu_ms = 1, run_ms = 1.5 }]
+finish_ms = 0.5
+[models.resnet]
+device = "gpu"
+crop_ms = 0.25
+run_ms = 1
+max_batch = 11
+batch_ms = 3
 """
 
 
@@ -159,6 +185,66 @@ def test_a_profiles_slowdowns_follow_the_models_to_their_new_names(run, profile)
 def test_a_mistake_in_the_scenario_is_named(run, old, new, words):
     with pytest.raises(AbreastError, match=words):
         run(CAMERA.replace(old, new))
+
+
+def test_an_idle_server_answers_a_pipeline_in_the_sum_of_its_segments_and_one_batch(run):
+    for outcome in run(PIPELINE, "--policy", "all")["policies"].values():
+        cars = outcome["models"]["cars"]
+        assert cars["p99_ms"] == pytest.approx((2 + 2 + 0.5 + 1 + 1.5 + 0.5) + 6 * 0.25 + 2)
+        assert (cars["on_time"], cars["crops"]) == (20, {"found": 120, "left_out": 0, "partial": 0})
+        assert outcome["busy"] == pytest.approx({"dla:0": 0.07, "gpu": 0.05}, rel=0.02)
+
+
+def test_crops_that_are_left_out_are_reported_and_count_against_a_pipeline(run):
+    crowded = PIPELINE.replace("mean = 6", "mean = 16").replace("= 30", "= 11")
+    cars = run(crowded)["models"]["cars"]
+    assert cars["on_time"] == cars["crops"]["partial"] == 20
+    assert 0 < cars["served"] == pytest.approx(20 * (1 - cars["crops"]["left_out"] / 320)) == cars["goodput_per_s"]
+    assert f"cars left out {cars['crops']['left_out']} of 320 crops" in run(crowded, as_json=False)
+    assert run(crowded, "--fit", "cars")["fit"]["streams"] == 0
+
+
+def test_a_pipeline_with_its_segments_and_batches_can_come_from_a_profile(run, tmp_path):
+    staged().save(tmp_path / "staged.json")
+    text = 'seconds = 1\n[pipelines."my cars"]\narrivals = { per_second = 10 }'
+    outcome = run(text, "--profile", tmp_path / "staged.json")
+    assert {"yolo (segment 2)@gpu", "yolo (segment 3)@dla:0", "resnet@gpu"} < outcome["profiled"].keys()
+    assert outcome["models"]["my cars"]["crops"] == {"found": 70, "left_out": 0, "partial": 0}
+    solo = {replica.model: cost for replica, cost in staged().estimates().solo.items()}
+    gpu_s = solo["yolo (segment 2)"].run_s + run_s(solo["resnet"], 7)
+    assert outcome["busy"]["gpu"] == pytest.approx(10 * gpu_s, rel=0.03)
+
+
+@pytest.mark.parametrize(("kind", "variance"), [("fixed", 0.25), ("poisson", 2.5), ("crowds", 2.5 * 3.5)])
+def test_crops_are_drawn_with_their_mean(kind, variance):
+    chance = random.Random(1)
+    counts = [CropCounts(2.5, kind).draw(chance, 300) for _ in range(5000)]
+    assert (statistics.fmean(counts), statistics.variance(counts)) == pytest.approx((2.5, variance), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('model = "resnet"', 'model = "resnte"', "Did you mean resnet"),
+        ('detector = "yolo"', "", "detector is missing"),
+        ("pipelines.cars", "pipelines.yolo", "a model has that name too"),
+        ('model = "resnet"', 'model = "yolo"', "models.resnet.arrivals is missing"),
+        ("batch_ms = 3", "", "both max_batch"),
+        ("batch_ms = 3", "batch_ms = 0.3", "the whole batch"),
+        ('device = "gpu"\ncrop', 'device = "dla"\ncrop', "only the GPU"),
+        ('"dla:0"', '["dla:0", "gpu"]', "only a model on the DLA"),
+        ("cameras = true", 'cameras = true, kind = "poisson"', "cameras have a period"),
+        ("models.resnet", 'models."yolo (segment 2)"', "the name of a segment"),
+    ],
+)
+def test_a_mistake_in_a_pipeline_is_named(run, old, new, words):
+    with pytest.raises(AbreastError, match=words):
+        run(PIPELINE.replace(old, new))
+
+
+def test_the_shipped_pipeline_keeps_its_crops_beside_a_flood():
+    results = simulate(shipped("pipeline", 1)).models
+    assert results["vehicles"].on_time_share >= 0.97 and results["flood"].goodput_per_s > 300
 
 
 def test_a_model_runs_alone_with_the_slowdown_of_an_absent_one(run, monkeypatch):
