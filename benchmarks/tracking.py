@@ -46,10 +46,11 @@ def main() -> int:
     data = argument_parser(__doc__).parse_args().data
     print(machine())
     uneven = set(np.flatnonzero(np.random.default_rng(0).random(200) < 1 / 3))
+    ways = {"track_box": {}, "box": {"key": "box"}, "a random third of the frames": {"analysed": uneven.__contains__}}
     for sequence in mot15.SEQUENCES:
-        for frames, analysed in (("every frame", lambda _: True), ("a random third", uneven.__contains__)):
-            scores = mot15.score(data, sequence, analysed)
-            print(f"{sequence}, {frames}:", ", ".join(f"{name} {value:.3g}" for name, value in scores.items()))
+        for way, how in ways.items():
+            scores = mot15.score(data, sequence, **how)
+            print(f"{sequence}, {way}:", ", ".join(f"{name} {value:.3g}" for name, value in scores.items()))
     for count in (0, 3, 10, 30, 100, 300):
         print(f"{count} objects: {min(microseconds_a_frame(count) for _ in range(3)):.0f} us of CPU a frame")
     return print_checks({"MOTA on TUD-Campus is at least SORT's": mot15.score(data, "TUD-Campus")["mota"] >= SORT_MOTA})

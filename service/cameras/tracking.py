@@ -1,7 +1,8 @@
 """Gives the same object the same number from frame to frame, by ByteTrack's method (Zhang et al., ECCV 2022).
 
 Strong detections are matched to the tracks first. Tracks that are left over then get a second chance among the weak
-ones, since an object that is partly hidden scores low. Only a strong detection starts a track.
+ones, since an object that is partly hidden scores low. Only a clearly strong detection starts a track. The thresholds
+are those of the authors' own tracker.
 """
 
 from typing import Any
@@ -18,7 +19,9 @@ ReplyDetection = dict[str, Any]
 LONGEST_GAP_S = 10.0  # between two frames. After a longer one nothing is the same object
 
 _LEAST_SCORE = 0.1
-_LEAST_IOU, _LEAST_WEAK_IOU = 0.2, 0.5
+_AUTHORS_CONF, _START_MARGIN = 0.6, 0.1
+_LEAST_LIKENESS, _LEAST_NEW_LIKENESS = 0.2, 0.3  # the IoU times a strong detection's weight
+_LEAST_WEAK_IOU = 0.5
 _LOST_S = 1.0  # the paper's 30 frames
 _OTHER_CLASS_IOU = 0.5  # more that a box of another class must overlap: a car may turn into a truck, but no passer-by
 
@@ -34,7 +37,7 @@ def without_strays(detections: list[ReplyDetection], conf: float) -> list[ReplyD
 
 
 class ObjectTracker:
-    """One camera's tracks. A track gets its number when it is seen in a second frame running."""
+    """One camera's tracks. A track gets its number when it is seen in a second frame running, or in the very first."""
 
     def __init__(self) -> None:
         self._motion = BoxMotion()
@@ -46,7 +49,7 @@ class ObjectTracker:
         self._at = -np.inf
 
     def update(self, detections: list[ReplyDetection], at: float, conf: float) -> None:
-        """Sets `track_id` in the detections that continue a track. `at` is in seconds; scores under `conf` are weak."""
+        """Sets `track_id` and `track_box` in the detections that have a track. Scores under `conf` are weak."""
         elapsed_s, self._at = max(at - self._at, 0.0), max(at, self._at)
         if len(self._ids):
             self._forget_ended(elapsed_s)
@@ -55,14 +58,20 @@ class ObjectTracker:
             self._is_visible[:] = False
             return
         table = np.array([[*each["box"], each["score"], each["class_id"]] for each in detections], float)
-        boxes, is_strong, classes = table[:, :4], table[:, 4] >= conf, table[:, 5].astype(int)
-        rows, columns = self._match(boxes, is_strong, classes)
+        boxes, scores, classes = table[:, :4], table[:, 4], table[:, 5].astype(int)
+        rows, columns = self._match(boxes, scores >= conf, _weights(scores, conf), classes)
         self._continue(rows, boxes[columns], classes[columns])
-        for column, track_id in zip(columns.tolist(), self._ids[rows].tolist(), strict=True):
-            detections[column]["track_id"] = track_id
-        is_strong[columns] = False
-        if is_strong.any():
-            self._start(boxes[is_strong], classes[is_strong])
+        starts = scores >= conf + _START_MARGIN * min(1.0, (1 - conf) / (1 - _AUTHORS_CONF))
+        starts[columns] = False
+        if starts.any():
+            self._start(boxes[starts], classes[starts])
+        if elapsed_s > LONGEST_GAP_S:  # no earlier frame could have confirmed them
+            rows, columns = np.arange(len(self._ids)), starts.nonzero()[0]
+        for row in rows[self._ids[rows] == 0]:
+            self._last_id = self._ids[row] = self._last_id + 1
+        tracks = zip(self._ids[rows].tolist(), self._motion.boxes[rows].round(2).tolist(), strict=True)
+        for column, track in zip(columns.tolist(), tracks, strict=True):
+            detections[column]["track_id"], detections[column]["track_box"] = track
 
     def _forget_ended(self, elapsed_s: float) -> None:
         if elapsed_s <= LONGEST_GAP_S and self._is_visible.all():
@@ -74,16 +83,17 @@ class ObjectTracker:
             self._ids, self._classes = self._ids[kept], self._classes[kept]
             self._seen_at, self._is_visible = self._seen_at[kept], self._is_visible[kept]
 
-    def _match(self, boxes: Array, is_strong: Array, classes: Array) -> tuple[Array, Array]:
+    def _match(self, boxes: Array, is_strong: Array, weights: Array, classes: Array) -> tuple[Array, Array]:
         """The tracks' rows, and their detections."""
-        likeness = iou(self._motion.boxes, boxes) - _OTHER_CLASS_IOU * (self._classes[:, None] != classes)
+        overlaps = iou(self._motion.boxes, boxes) - _OTHER_CLASS_IOU * (self._classes[:, None] != classes)
+        likeness = overlaps * np.where(is_strong, weights, 1.0)
         has_id = self._ids > 0
         found = np.full(len(has_id), -1)
         is_free = is_strong.copy()
         for tracks, candidates, least in (
-            (has_id, is_free, _LEAST_IOU),
+            (has_id, is_free, _LEAST_LIKENESS),
             (has_id & self._is_visible, ~is_strong, _LEAST_WEAK_IOU),
-            (~has_id, is_free, _LEAST_IOU),
+            (~has_id, is_free, _LEAST_NEW_LIKENESS),
         ):
             rows, columns = (tracks & (found < 0)).nonzero()[0], candidates.nonzero()[0]
             if len(rows) and len(columns):
@@ -98,8 +108,6 @@ class ObjectTracker:
         self._classes[rows], self._seen_at[rows] = classes, self._at
         self._is_visible[:] = False
         self._is_visible[rows] = True
-        for row in rows[self._ids[rows] == 0]:
-            self._last_id = self._ids[row] = self._last_id + 1
 
     def _start(self, boxes: Array, classes: Array) -> None:
         count = len(boxes)
@@ -108,6 +116,12 @@ class ObjectTracker:
         self._classes = np.concatenate([self._classes, classes])
         self._seen_at = np.concatenate([self._seen_at, [self._at] * count])
         self._is_visible = np.concatenate([self._is_visible, [True] * count])
+
+
+def _weights(scores: Array, conf: float) -> Array:
+    """The scores, stretched so that `conf` counts as the authors' does. A low score would else match nothing."""
+    weights: Array = 1 - (1 - scores) * (1 - _AUTHORS_CONF) / max(1 - conf, 1e-6)
+    return weights
 
 
 def _best_pairs(likeness: Array, least: float) -> tuple[Array, Array]:

@@ -25,7 +25,26 @@ def follow(frames, times=None):
 
 
 def test_an_object_is_numbered_at_its_second_sighting_and_a_flicker_never():
-    assert follow([[box(0), box(500)], [box(5)], [box(500), box(10)], []]) == [[None, None], [1], [None, 1], []]
+    frames = [[], [box(0), box(500)], [box(5)], [box(500), box(10)], []]
+    assert follow(frames) == [[], [None, None], [1], [None, 1], []]
+
+
+def test_those_of_the_first_frame_are_numbered_at_once_unless_they_are_barely_strong():
+    assert follow([[box(0), box(200, CONF + 0.05), box(400)]]) == [[1, None, 2]]
+
+
+@pytest.mark.parametrize("conf", [0.05, 0.25, 0.6, 0.95, 1])
+def test_a_track_is_kept_as_easily_at_any_conf(conf):
+    tracker, frames = ObjectTracker(), [[box(0, 1)], [box(45, conf)]]
+    for at, detections in enumerate(frames):
+        tracker.update(detections, at / 10, conf)
+    assert frames[1][0]["track_id"] == 1
+
+
+def test_the_tracks_box_is_steadier_than_the_detectors():
+    frames = [[box(5 * (-1) ** frame)] for frame in range(20)]
+    follow(frames)
+    assert [abs(each["track_box"][0]) < 4 < abs(each["box"][0]) for (each,) in frames[5:]] == [True] * 15
 
 
 def test_a_weak_detection_continues_a_track_and_starts_none():
@@ -55,7 +74,7 @@ def test_motion_is_by_the_clock_however_frames_are_skipped():
 
 
 def test_nothing_is_the_same_object_after_a_long_outage():
-    assert follow([[box(0)] for _ in range(4)], [0, 1, 60, 61]) == [[None], [1], [None], [2]]
+    assert follow([[box(0)] for _ in range(4)], [0, 1, 60, 61]) == [[1], [1], [2], [2]]
 
 
 def test_the_assignment_is_the_best_for_all_and_not_for_the_closest_pair():
@@ -94,7 +113,7 @@ def test_no_frame_has_a_number_twice_whatever_its_boxes_and_times(steps):
         assert len(set(given)) == len(given) and all(type(number) is int and number > 0 for number in given)
 
 
-@pytest.mark.parametrize(("sequence", "mota"), [("TUD-Campus", 0.596), ("TUD-Stadtmitte", 0.708)])
+@pytest.mark.parametrize(("sequence", "mota"), [("TUD-Campus", 0.641), ("TUD-Stadtmitte", 0.725)])
 def test_the_scores_on_mot15_are_the_documented_ones(shared_data, sequence, mota):
     from tests import mot15
 
