@@ -70,6 +70,8 @@ def folder(tmp_path_factory):
         (folder / ("frames", "other-frames")[number % 2] / f"{number}.jpg").write_bytes(picture)
     for name in ("photo.jpg", "val/0/1.jpg", "service/models/defaults/shapes.jpg"):
         (folder / name).write_bytes(PICTURE)
+    for name in ("service/models/defaults/shapes.onnx", "service/models/defaults/shapes.mp4"):
+        shutil.copy(ROOT / name, folder / name)
     boxes = {"images": [{"id": 0, "file_name": "0.jpg"}], "categories": [{"id": 0, "name": "thing 0"}]}
     boxes["annotations"] = [{"image_id": 0, "category_id": 0, "bbox": [0, 0, 1, 1]}]
     (folder / "boxes.json").write_text(json.dumps(boxes))
