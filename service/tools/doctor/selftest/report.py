@@ -19,7 +19,17 @@ from service.tools.doctor.selftest.evidence import Evidence
 
 FORMAT = "abreast-selftest"
 VERSION = 1
-PACKAGES = ("abreast", "numpy", "onnx", "onnxruntime", "onnxslim", "opencv-python-headless", "pycuda", "cuda-bindings")
+PACKAGES = (
+    "abreast",
+    "av",
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "onnxslim",
+    "opencv-python-headless",
+    "pycuda",
+    "cuda-bindings",
+)
 STAND_IN = "This ran on stand-ins: it proves nothing of a Jetson, and its timings are not a DLA's."
 SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|PROXY", re.IGNORECASE)
 SHORTEST_SECRET = 8

@@ -15,6 +15,7 @@ from service.telemetry.counters_file import counters_path
 from service.tools.doctor.examination import Examination
 from service.tools.doctor.selftest.building import build_convolution, build_detector, detector_name
 from service.tools.doctor.selftest.cases import CONVOLUTIONS, Case
+from service.tools.doctor.selftest.decoding import try_decoder
 from service.tools.doctor.selftest.evidence import Attempt, Check, CheckOutcome, Evidence
 from service.tools.doctor.selftest.measuring import measure_counter, measure_memory, measure_waking
 from service.tools.doctor.selftest.running import FEW_TASKS, CaseRun, raw_descriptors, run_case, run_case_on_cue
@@ -59,6 +60,7 @@ class _Stages:
             self._try(for_gpu, GPU)
         self._run_together()
         self._check_contexts()
+        self._decode()
         self._measure()
         return self._evidence
 
@@ -179,6 +181,13 @@ class _Stages:
                 self._note(name, "failed", f"{verdict}: {worst.evidence}.", core)
             else:
                 self._note(name, "passed", f"With a loadable open, {states[-1].evidence}.", core)
+
+    def _decode(self) -> None:
+        try:
+            with Child() as child:
+                self._note("camera decoder", *child.call(try_decoder, self._machine.board.is_jetson))
+        except CallFailed as failure:
+            self._note("camera decoder", "failed", str(failure), output=failure.output)
 
     def _measure(self) -> None:
         detectors, machine = self._detectors(), self._machine

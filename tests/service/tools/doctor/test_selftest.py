@@ -50,6 +50,7 @@ def test_it_passes_on_the_stand_ins_and_uses_them_properly(healthy):
     assert {check["outcome"] for check in healthy.checks.values()} == {"passed"}
     assert [len(runs_on(healthy, device)) for device in ("dla:0", "dla:1", "gpu")] == [18, 18, 1]
     assert {"dla and gpu together", "dla:1 has no CUDA context", "dla:1 fences in a loop"} <= healthy.checks.keys()
+    assert "ffmpeg (h264) gave 20 of 20 frames" in healthy.checks["camera decoder"]["text"]
     assert (healthy.report["format"], healthy.report["version"]) == ("abreast-selftest", 1)
     assert healthy.complaints == []
 
