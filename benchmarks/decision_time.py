@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.common import verdict
-from service.admission.interface import Admission, Decisions, JobSpec, Refusal
+from service.admission.interface import Admission, Decisions, JobSpec, Refusal, StageJob
 from service.admission.scheduler import Scheduler
 from service.common.percentiles import nearest_rank
 from service.tools.simulator.scenario import load_scenario
@@ -48,6 +48,12 @@ def time_decisions(world: World) -> tuple[dict[str, list[float]], float]:
                 depths.append(sum(lane.queue_depth for lane in self.snapshot().lanes))
             return answer
 
+        def release(self, *arguments: Any) -> list[StageJob] | Refusal:
+            began = time.thread_time_ns()
+            jobs = self._scheduler.release(*arguments)
+            times["release"].append((time.thread_time_ns() - began) / 1e3)
+            return jobs
+
         def decide(self) -> Decisions:
             began = time.thread_time_ns()
             decisions = self._scheduler.decide()
@@ -73,6 +79,22 @@ def both_flooded(world: World, depth: int) -> World:
     )
 
 
+def pipeline_alone(world: World, per_second: float, deadline_s: float) -> World:
+    """On devices ten times as fast."""
+    solo = {
+        replica: replace(cost, run_s=cost.run_s / 10, prepare_s=cost.prepare_s / 10, crop_s=cost.each_crop_s / 10)
+        for replica, cost in world.truth.solo.items()
+    }
+    return replace(
+        world,
+        truth=replace(world.truth, solo=solo),
+        estimates=replace(world.truth, solo=solo),
+        models=[replace(model, deadline_s=1.0) for model in world.models],
+        staged=[replace(route, deadline_s=deadline_s) for route in world.staged],
+        arrivals={"vehicles": Arrivals("poisson", per_second)},
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5, help="simulated, for each case")
@@ -83,17 +105,25 @@ def main() -> int:
     }
     usual["two lanes of 4"] = both_flooded(usual["loose"], 4)
     deep = {f"two lanes of {depth}": both_flooded(usual["loose"], depth) for depth in (40, 256)}
+    pipeline = replace(world_from(load_scenario(SCENARIOS / "pipeline.toml")), seconds=seconds)
+    staged = {
+        "pipeline": pipeline,
+        "1,500/s, ample": pipeline_alone(pipeline, 1500, 1.0),
+        "4,000/s, overload": pipeline_alone(pipeline, 4000, 0.01),
+    }
 
     print(
         f"CPU time on {platform.machine()}, Python {platform.python_version()}; microseconds, median / 99th percentile"
     )
-    print(f"{'case':18}{'jobs':>6}{'admit':>14}{'refuse':>14}{'dispatch':>14}")
+    print(f"{'case':18}{'jobs':>6}{'admit':>14}{'refuse':>14}{'dispatch':>14}{'release':>14}")
     worst = {}
-    for name, world in {**usual, **deep}.items():
+    for name, world in {**usual, **deep, **staged}.items():
         times, depth = time_decisions(world)
         cells = [
             f"{statistics.median(times[kind]):.0f} / {nearest_rank(sorted(times[kind]), 99):.0f}"
-            for kind in ("admit", "refuse", "dispatch")
+            if kind in times
+            else "-"
+            for kind in ("admit", "refuse", "dispatch", "release")
         ]
         print(f"{name:18}{depth:6.0f}" + "".join(f"{cell:>14}" for cell in cells))
         worst[name] = max(statistics.median(each) for each in times.values())

@@ -8,9 +8,9 @@ from service.admission.bookings import Booking
 from service.admission.chains import Stage
 from service.admission.costs import ReplicaCost
 from service.admission.interface import JobSpec, Refusal
+from service.admission.jobs import Job
 from service.admission.outline import Outline, fitting_outline
 from service.admission.outlook import Outlook
-from service.admission.queues import Job
 from service.admission.staged import StagedRequest
 from service.admission.state import SchedulerState
 

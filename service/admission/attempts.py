@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from service.admission.bookings import Booking, Trial
 from service.admission.interface import Refusal
+from service.admission.jobs import Job
 from service.admission.judge import Verdict
 from service.admission.outline import Outline, Step
 from service.admission.places import forecast_alone
 from service.admission.pricing import Price
-from service.admission.queues import Job
 from service.admission.staged import StagedJob, StagedRequest
 from service.admission.streams import GUARANTEED
 

@@ -1,16 +1,12 @@
 """Jobs of one replica that are to run as one. The first has the whole run in forecasts, and the others take no time."""
 
 import math
-from typing import Final
 
+from service.admission.jobs import KEPT_DEVIATIONS, Job, plan_batch
 from service.admission.outlook import Outlook
 from service.admission.places import forecast_alone
-from service.admission.queues import KEPT_DEVIATIONS, Job, plan_batch
-from service.admission.reserves import caution_s
 from service.admission.state import SchedulerState
 from service.admission.timetable import Timetable
-
-_MARGINS: Final = 1.0
 
 
 def members(job: Job) -> list[Job]:
@@ -40,12 +36,6 @@ def batch_for(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> 
     timetable.remember()
     timetable.own.insert(timetable.own.index(last) + 1, job)
     if not _are_on_time(timetable, [batch, [job]]):
-        return None
-    # A lane that finds the first of them short of time runs it alone, so they need the margin twice.
-    spare_s = min([each.due for each in (*batch, job)]) - job.end
-    if spare_s < _MARGINS * (job.deadline - job.cost.finish.mean - job.due) + caution_s(
-        job, outlook.rivals(job, now), now
-    ):
         return None
     job.gives_way = batch[0].gives_way
     return batch, place

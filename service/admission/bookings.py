@@ -1,6 +1,6 @@
 """A place in a queue that has been found for a job, and not yet taken."""
 
-from service.admission.queues import Job, plan_batch
+from service.admission.jobs import Job, plan_batch
 from service.admission.staged import StagedRequest
 
 

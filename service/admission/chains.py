@@ -33,12 +33,16 @@ class Stage:
     def __init__(self, index: int, spec: StageSpec) -> None:
         self.index = index
         self.model, self.after, self.lane_of = spec.model, spec.after, spec.lane_of
-        self.segment_of, self.only_on = spec.segment_of, spec.only_on
+        self.segment_of, self._only_on = spec.segment_of, spec.only_on
         self.crops = None if spec.most_inputs is None else CropCount(spec.most_inputs)
         self.has_followers = False
         # The first stage on the same lanes. To other streams, all of those are one stream with one run.
         self.home = self
         self.label = ""  # of that stream
+
+    def exists_after(self, device: str) -> bool:
+        """Whether its model, begun on that lane, has this segment."""
+        return not self._only_on or device in self._only_on
 
     def most_in_a_job(self, cost: ReplicaCost) -> int:
         return 1 if self.crops is None else cost.max_batch

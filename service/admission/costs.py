@@ -19,6 +19,7 @@ _LEAST_SURPRISE: Final = 1.06
 # Of a believed slowdown. Far beyond it a run would seem to do no work beside the others, and so never show the error.
 _MOST_CORRECTION: Final = 4.0
 _SHOWN_GAIN: Final = 0.05
+_SIZES_KEPT: Final = 32
 
 Value = TypeVar("Value")
 ImageKind = tuple[float | None, str | None]  # megapixels and format
@@ -142,6 +143,8 @@ class ReplicaCost:
 
     def expire(self, now: float) -> None:
         self.corrections.expire(now)
+        if len(self._several) > _SIZES_KEPT:  # each is refreshed after every run. Queued jobs keep their last estimate
+            self._several = {}
         for tracker in (self.handover, self.finish, self.cropping, *self._prepare.values()):
             tracker.expire(now)
         self.slowdown.clear()

@@ -11,7 +11,8 @@ from typing import Final
 
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
-from service.admission.queues import Job, LaneQueue
+from service.admission.jobs import Job
+from service.admission.queues import LaneQueue
 from service.admission.rhythms import Rhythm, told_rhythm
 from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream

@@ -5,8 +5,9 @@ from typing import Final
 
 from service.admission.batches import companions, may_run_together, members
 from service.admission.holds import hold_until, may_go_ahead
+from service.admission.jobs import Job, by_rank, plan_batch
 from service.admission.outlook import Outlook
-from service.admission.queues import Job, LaneQueue, by_rank, plan_batch
+from service.admission.queues import LaneQueue
 from service.admission.state import SchedulerState
 
 _AHEAD: Final = 2  # grants beyond the running job

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
-from service.admission.queues import Job
+from service.admission.jobs import Job
 from service.admission.state import SchedulerState
 
 _LIFE_S: Final = 0.25  # of the bounds, which can only tighten meanwhile

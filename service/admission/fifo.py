@@ -12,8 +12,8 @@ from service.admission.chains import Stage
 from service.admission.costs import ReplicaCost
 from service.admission.dispatch_control import Granter
 from service.admission.interface import JobSpec, Refusal
+from service.admission.jobs import Job, by_rank
 from service.admission.outline import Outline
-from service.admission.queues import Job, by_rank
 from service.admission.staged import StagedRequest
 
 _MARGIN_DEVIATIONS: Final = 4.4

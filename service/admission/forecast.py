@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from service.admission.queues import KEPT_DEVIATIONS, Job
+from service.admission.jobs import KEPT_DEVIATIONS, Job
 
 
 def play_alone(now: float, queue: list[Job]) -> None:

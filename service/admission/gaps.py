@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from service.admission.busy_periods import BusyPeriods
-from service.admission.queues import Job
+from service.admission.jobs import Job
 from service.admission.rhythms import Rhythm
 from service.admission.rivals import Rival
 from service.admission.state import SchedulerState

@@ -5,8 +5,8 @@ from typing import Final, NamedTuple
 
 from service.admission.forecast import play_alone
 from service.admission.gaps import Gaps
+from service.admission.jobs import Job
 from service.admission.outlook import Outlook
-from service.admission.queues import Job
 from service.admission.state import SchedulerState
 from service.admission.timetable import Displacer, Timetable
 

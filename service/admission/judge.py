@@ -8,13 +8,13 @@ from service.admission.batches import batch_for
 from service.admission.bookings import Booking
 from service.admission.gaps import Gaps
 from service.admission.interface import Refusal
+from service.admission.jobs import Job
 from service.admission.limits import Limits
 from service.admission.outlook import Outlook
 from service.admission.places import forecast_alone, places
 from service.admission.pricing import Price, is_worth, least_price, price_of
 from service.admission.probes import Probes
-from service.admission.queues import Job
-from service.admission.reserves import caution_s, needless_wait_s, slots_for_others
+from service.admission.reserves import needless_wait_s, slots_for_others
 from service.admission.rivals import Rivals
 from service.admission.setbacks import Setbacks
 from service.admission.staged import StagedJob
@@ -108,7 +108,7 @@ class Judge:
     ) -> Verdict:
         among_waiting = place - (len(timetable.own) - len(job.lane.waiting))
         latest_end = forecast_alone(job, timetable.own[:place], now)
-        spare_s = needless_wait_s(job, place, now) + caution_s(job, rivals, now)
+        spare_s = needless_wait_s(job, place, now)
         if job.end > latest_end:
             if place or job.typical_end <= job.deadline or not self.probes.is_due(job, now):
                 return Verdict(refusals.too_late(job, place))

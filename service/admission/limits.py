@@ -3,7 +3,7 @@
 from typing import Final
 
 from service.admission.interface import Refusal, ScheduledModel
-from service.admission.queues import Job
+from service.admission.jobs import Job
 from service.admission.rates import Bucket
 from service.admission.state import SchedulerState
 from service.admission.streams import GUARANTEED

@@ -5,13 +5,12 @@ from typing import Final
 
 from service.admission.chains import Stage
 from service.admission.costs import ReplicaCost
-from service.admission.queues import KEPT_DEVIATIONS, LaneQueue
+from service.admission.jobs import KEPT_DEVIATIONS
+from service.admission.queues import LaneQueue
 from service.admission.staged import StagedJob, StagedRequest
 from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream
 
-_EVEN: Final = 0.5
-_SHARED_SLACK: Final = 0.5
 _FEWER: Final = 0.8  # the step by which a crowd is thinned until it fits
 
 
@@ -58,7 +57,7 @@ class Step:
     def slack_share(self) -> float:
         """Of the time that it and its tail can spare. Waiting is alike for all stages, and slowdowns grow with them."""
         own_s = self.end_s - self.opens_s
-        return _EVEN / self.levels + (1 - _EVEN) * own_s / (own_s + self.tail_s)
+        return (1 / self.levels + own_s / (own_s + self.tail_s)) / 2
 
     @property
     def expected_s(self) -> float:
@@ -126,15 +125,16 @@ class Outline:
     def describe_streams(self) -> list[RequestStream]:
         """Tells each of the request's streams what such a request asks of its lanes. Returns them."""
         spec, streams = self.request.spec, []
+        all_s = sum([step.end_s - step.opens_s for step in self.steps])
         slack_s = max(0.0, spec.deadline - spec.arrived - self.total_s)
         for step in self.steps:
-            share = (step.end_s - step.opens_s) / self.total_s
+            share = (step.end_s - step.opens_s) / all_s
             if (stream := self.stream_of(step)) not in streams:
                 streams.append(stream)
                 stream.family = streams[0].family
-                stream.work_s, stream.lead_s, stream.slack_s = 1e-6, step.start_s, _SHARED_SLACK * slack_s
+                stream.work_s, stream.lead_s, stream.slack_s = 1e-6, step.start_s, 0.0
             stream.work_s += step.expected_s
-            stream.slack_s = min(slack_s, stream.slack_s + slack_s * (share + 1 / len(self.steps)) / 2)
+            stream.slack_s += slack_s * (share + 1 / len(self.steps)) / 2
         return streams
 
     def _add_followers(self, share: float) -> None:
@@ -143,11 +143,7 @@ class Outline:
         for stage in request.chain.stages[first.stage.index + 1 :]:
             if (parent := found.get(stage.after)) is None:
                 continue
-            if (
-                stage.only_on
-                and stage.segment_of is not None
-                and self._device(stage.segment_of, found) not in stage.only_on
-            ):
+            if stage.segment_of is not None and not stage.exists_after(self._device(stage.segment_of, found)):
                 found[stage.index] = parent
                 continue
             costs = state.working_for(stage, None if stage.lane_of is None else self._device(stage.lane_of, found))

@@ -6,7 +6,7 @@ from typing import Final
 from service.admission.costs import ReplicaCost
 from service.admission.demand import Demand
 from service.admission.ease import Ease
-from service.admission.queues import Job
+from service.admission.jobs import Job
 from service.admission.rivals import Rivals
 from service.admission.runs import RunTime
 from service.admission.state import SchedulerState

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Final
 
-from service.admission.queues import KEPT_DEVIATIONS, Job
+from service.admission.jobs import KEPT_DEVIATIONS, Job
 from service.admission.timetable import NOBODY, Displacer, Timetable
 
 _FILLS: Final = 0.5  # of a run: with so much of it in a gap, a job may delay a later stage of its own priority

@@ -5,7 +5,7 @@ from typing import Final
 
 from service.admission.demand import Demand
 from service.admission.gaps import Gaps
-from service.admission.queues import Job
+from service.admission.jobs import Job
 from service.admission.rivals import Rival, Rivals
 from service.admission.setbacks import Setback, Setbacks
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from service.admission.costs import ReplicaCost
-from service.admission.queues import Job
+from service.admission.jobs import Job
 
 _FIRST_S: Final = 0.25  # between probes
 _LONGEST_S: Final = 64.0

@@ -20,10 +20,7 @@ class Decaying:
         self._sum += amount
 
     def rate(self, now: float) -> float:
-        return self.total(now) / self._constant_s
-
-    def total(self, now: float) -> float:
-        return self._sum * math.exp(min(0.0, self._at - now) / self._constant_s) if self._sum else 0.0
+        return self._sum * math.exp(min(0.0, self._at - now) / self._constant_s) / self._constant_s
 
 
 class RunningMean:

@@ -4,8 +4,8 @@ from typing import Literal
 
 from service.admission.demand import Demand
 from service.admission.interface import Refusal
+from service.admission.jobs import Job
 from service.admission.outline import Outline
-from service.admission.queues import Job
 from service.admission.staged import StagedJob
 from service.admission.streams import GUARANTEED, RequestStream
 

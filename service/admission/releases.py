@@ -9,11 +9,11 @@ from service.admission.bookings import Booking
 from service.admission.chains import Stage
 from service.admission.costs import ReplicaCost
 from service.admission.interface import Refusal
+from service.admission.jobs import Job, by_rank
 from service.admission.judge import Judge, Verdict, take_easily
 from service.admission.outline import Outline
 from service.admission.outlook import Outlook
 from service.admission.places import forecast_alone, places
-from service.admission.queues import Job, by_rank
 from service.admission.staged import StagedJob, StagedRequest
 from service.admission.state import SchedulerState
 from service.admission.timetable import NOBODY, Timetable

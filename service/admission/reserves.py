@@ -2,15 +2,11 @@
 
 from typing import Final
 
-from service.admission.queues import Job
-from service.admission.rivals import Rivals
+from service.admission.jobs import Job
 from service.admission.state import SchedulerState
 
 _SHALLOW: Final = 2  # with this many jobs ahead a lane stays busy
 _OVERLOAD_SHARE: Final = 0.15  # of a stream's requests, refused
-_CAUTION: Final = 0.25  # of its wait, for each recent miss
-_MOST_CAUTION: Final = 2.0
-_PASSING: Final = 1.0
 _SLOTS: Final = 4  # of a queue, for each other stream that uses it
 
 
@@ -22,15 +18,6 @@ def needless_wait_s(job: Job, ahead: int, now: float) -> float:
     if ahead <= _SHALLOW or job.stream.refused_share < _OVERLOAD_SHARE:
         return 0.0
     return standing_s * (1 - _SHALLOW / ahead)
-
-
-def caution_s(job: Job, rivals: Rivals, now: float) -> float:
-    """Stages and batches make forecasts rougher. A stream that has lately missed deadlines beside them keeps more."""
-    misses = job.stream.family.misses.total(now)
-    if not misses:
-        return 0.0
-    passing_s = max([rival.demand.run_s for rival in rivals.all if rival.outranks and rival.harm], default=0.0)
-    return min(_MOST_CAUTION, _CAUTION * misses) * (max(0.0, job.wait_s(now) - job.prepare_s) + _PASSING * passing_s)
 
 
 def slots_for_others(state: SchedulerState, job: Job) -> int:

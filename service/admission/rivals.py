@@ -6,7 +6,8 @@ from typing import Final
 from service.admission.contention import ContentionModel
 from service.admission.costs import ReplicaCost
 from service.admission.demand import Demand
-from service.admission.queues import Job, LaneQueue
+from service.admission.jobs import Job
+from service.admission.queues import LaneQueue
 from service.admission.rhythms import Rhythm
 from service.admission.streams import GUARANTEED, RequestStream
 
@@ -77,11 +78,11 @@ class Rivals:
 
     def can_be_given_way(self, job: Job, now: float) -> bool:
         """Whether a job that has been forecast has the time to let their coming requests go first."""
-        return job.priority != GUARANTEED and job.due - job.end >= self.reserve_s(
+        return job.priority != GUARANTEED and job.due - job.end >= self._reserve_s(
             max(0.0, job.end - max(now, job.arrived))
         )
 
-    def reserve_s(self, span_s: float) -> float:
+    def _reserve_s(self, span_s: float) -> float:
         """What a job that is forecast to end in `span_s` would lose by letting their coming requests go first."""
         share, variance, longest_s = self._giving_way
         if share >= 1:

@@ -16,9 +16,9 @@ from service.admission.interface import (
     Snapshot,
     StageJob,
 )
+from service.admission.jobs import Job, by_rank
 from service.admission.outlook import Outlook
 from service.admission.policies import SCHEDULING_POLICIES
-from service.admission.queues import Job, by_rank
 from service.admission.staged import StagedRequest
 from service.admission.state import SchedulerState
 
@@ -133,7 +133,6 @@ class Scheduler:
                 job.lane.free(job)
             else:
                 self._forget(job, now)
-                self._state.note_miss(job, now)
                 drops.append(job.id)
         grants, retry_at = self._granter.grant(now)
         if self._displaced:
@@ -197,8 +196,6 @@ class Scheduler:
     def completed(self, id: int, at: float) -> None:
         """The reply is written. Ask `held` before this."""
         job = self._finished.pop(id, None)
-        if job is not None and at > job.request_deadline:
-            self._state.note_miss(job, at)
         if job is not None and job.is_sample:
             job.cost.finish.add(max(0.0, at - job.finished_at), at)
             job.cost.refresh()

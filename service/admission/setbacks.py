@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from service.admission.costs import ReplicaCost
+from service.admission.jobs import Job
 from service.admission.outlook import Outlook
-from service.admission.queues import Job, LaneQueue
+from service.admission.queues import LaneQueue
 from service.admission.rivals import Rival
 from service.admission.state import SchedulerState
 from service.admission.timetable import Timetable

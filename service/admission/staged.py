@@ -5,7 +5,8 @@ import math
 from service.admission.chains import Chain, Stage
 from service.admission.costs import ReplicaCost
 from service.admission.interface import JobSpec
-from service.admission.queues import Job, LaneQueue
+from service.admission.jobs import Job
+from service.admission.queues import LaneQueue
 from service.admission.streams import RequestStream
 
 
@@ -56,10 +57,6 @@ class StagedJob(Job):
         super().__init__(id, cost, lane, stream, arrived, deadline, image)
         self.request, self.stage, self.is_later_stage = request, stage, stage.index > 0
         self.rank = stream.priority, request.deadline, id
-
-    @property
-    def request_deadline(self) -> float:
-        return self.request.deadline
 
     @property
     def priced_runs(self) -> float:

@@ -7,7 +7,8 @@ from service.admission.contention import ContentionModel
 from service.admission.corrections import BATCHED
 from service.admission.costs import ReplicaCost
 from service.admission.interface import CostEstimates, JobSpec, Overlap, ScheduledModel, SchedulerSettings
-from service.admission.queues import Job, LaneQueue
+from service.admission.jobs import Job
+from service.admission.queues import LaneQueue
 from service.admission.rhythms import Beat
 from service.admission.streams import RequestStream
 from service.admission.tracker import SAMPLE_INTERVAL_S
@@ -58,7 +59,7 @@ class SchedulerState:
         return costs if len(costs) < 2 else [cost for cost in costs if not self.lane_of(cost).stuck] or costs
 
     def working_for(self, stage: Stage, device: str | None) -> list[ReplicaCost]:
-        """None either once a reload has taken the model that its stream is named after."""
+        """There are none once a reload has taken the model that its stream belongs to."""
         return self.working(stage.model, device) if stage.home.model in self.costs else []
 
     def soonest_first(self, costs: list[ReplicaCost], inputs: int) -> list[ReplicaCost]:
@@ -105,10 +106,6 @@ class SchedulerState:
             stream.beats = [each for each in stream.beats if each is not beat]
         if period_s is not None:
             self.beats[source] = Beat(model, priority, period_s)
-
-    def note_miss(self, job: Job, at: float) -> None:
-        if self._chains or job.cost.max_batch > 1:
-            job.stream.family.misses.add(1.0, at)
 
     def put_rooms_aside(self) -> None:
         """While time is ample, no queue waits for a later stage."""

@@ -6,13 +6,12 @@ from collections import deque
 from typing import Final
 
 from service.admission.costs import ImageKind, ReplicaCost
-from service.admission.rates import Bucket, Decaying, RunningMean
+from service.admission.rates import Bucket, RunningMean
 from service.admission.rhythms import Beat, Repetition, find_repetition
 
 GUARANTEED: Final = -1  # the priority of the requests that a `min_rate` covers
 
 _REMEMBERED: Final = 128  # arrivals
-_MISSES_KEPT_S: Final = 5.0
 _STREAM_LIFE_S: Final = 2.0
 _FIRST_SPAN_S: Final = 0.25  # a new stream's rate is taken over its deadline at least, or over this
 _SHORTEST_SILENCE_S: Final = 0.05
@@ -68,7 +67,6 @@ class RequestStream:
         self.beats: list[Beat] = []  # of its cameras, where their periods are told
         self.refused_share = 0.0
         self._refused_at = -math.inf
-        self.misses = Decaying(_MISSES_KEPT_S)  # of admitted requests, where stages or batches are about
         self.allowance = Bucket(2 * costs[0].single.typical_s)  # device time that it may use whatever its equals lose
         self.allowance.tokens /= 2
         self._prices: dict[ReplicaCost, RunningMean] = {}

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from service.admission.forecast import play, play_alone
-from service.admission.queues import Job, LaneQueue
+from service.admission.jobs import Job
+from service.admission.queues import LaneQueue
 from service.admission.state import SchedulerState
 
 _MOST_HOLDS: Final = 6  # that one change may add
