@@ -107,6 +107,7 @@ def rtsp_server(mediamtx, transports=("tcp", "udp")):
         "rtspAddress": f"127.0.0.1:{port}",
         "rtpAddress": f"127.0.0.1:{udp}",
         "rtcpAddress": f"127.0.0.1:{udp + 1}",
+        "rtspAuthMethods": ["digest"],  # as most cameras have it
         "rtspTransports": transports,
         "authInternalUsers": [
             {"user": "any", "permissions": [{"action": "publish"}, {"action": "read", "path": "~^open"}]},

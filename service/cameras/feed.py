@@ -152,12 +152,8 @@ class Feed:
         message = f"{ending.message} ({self._struck(ending.detail)})" if ending.detail else ending.message
         if self.state != "down" or ending.code != self.last_error_code:
             log.warning("The camera %s (%r) is down, and will be tried again: %s", self._name, self._address, message)
-        self.state, self.last_error, self.last_error_code, self.last_error_at = (
-            "down",
-            message,
-            ending.code,
-            time.time(),
-        )
+        self.state = "down"
+        self.last_error, self.last_error_code, self.last_error_at = message, ending.code, time.time()
 
     def _struck(self, text: str) -> str:
         return strike(text, *self._address[1:])[-_MOST_DETAIL:].strip()

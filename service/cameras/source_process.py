@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from typing import Protocol, cast
 
 from service.cameras.frames import CameraFrame, FrameBuffers
@@ -43,7 +42,7 @@ class SourceProcess(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._decoder = MessageDecoder()
         self._ending: SourceFault | FileEnded | None = None
-        self._has_ended = asyncio.Event()
+        self._has_ended: asyncio.Future[None] = asyncio.Future()
         self._is_decoding = False
         self._silent_beats = 0
 
@@ -62,15 +61,14 @@ class SourceProcess(asyncio.Protocol):
         """Returns why it ended. Beats are counted, not timed, so that a stall of the front's blames no camera."""
         self._ending, self._silent_beats, timeout_s = None, 0, self._spec.timeout_s
         timeout_s += LONGEST_FILE_GAP_S if self._spec.kind == "file" else 0
-        self._has_ended.clear()
+        self._has_ended = asyncio.Future()
         self.send(Connect())
         while self._ending is None and self._transport is not None:
             if self._silent_beats * _BEAT_S > timeout_s + (0 if self._is_decoding else _START_LIMIT_S):
                 self.is_fresh = False
                 remedy = "Check the camera and the network, or raise timeout_s for a camera that is this slow."
                 return SourceFault("stalled", f"No frame has come for {timeout_s:g} s. {remedy}")
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._has_ended.wait(), _BEAT_S)
+            await asyncio.wait([self._has_ended], timeout=_BEAT_S)  # `wait_for` can swallow a cancellation
             self._silent_beats += 1
         if self._ending is None:
             await self.stop()
@@ -93,7 +91,7 @@ class SourceProcess(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._transport = None
-        self._has_ended.set()
+        self._end(None)
 
     def data_received(self, data: bytes) -> None:
         listener = self._listener
@@ -126,6 +124,7 @@ class SourceProcess(asyncio.Protocol):
         except OSError as error:
             self._end(SourceFault("size", f"{frames}, and there is no memory for them. Set max_width.", str(error)))
 
-    def _end(self, ending: SourceFault | FileEnded) -> None:
-        self._ending = self._ending or ending
-        self._has_ended.set()
+    def _end(self, ending: SourceFault | FileEnded | None) -> None:
+        if not self._has_ended.done():
+            self._ending = ending
+            self._has_ended.set_result(None)
