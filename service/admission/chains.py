@@ -21,6 +21,11 @@ class CropCount:
         self._variance = 0.0
         self._count = 0
 
+    def planned(self, crowding: float) -> int:
+        """A crowd at 1, the mean at 0, and a single crop at -1."""
+        reach = self.crowd - self.mean if crowding > 0 else self.mean
+        return max(1, round(self.mean + crowding * reach))
+
     def add(self, crops: int) -> None:
         self._count += 1
         gain, error = 1 / min(self._count, _COUNT_MEMORY), crops - self.mean

@@ -20,6 +20,7 @@ from service.admission.streams import RequestStream
 _LEAST_LEFT: Final = 0.05  # the share of the time that more valuable streams are taken to leave
 _UNPROVEN_LOAD: Final = 0.9  # clients that wait for their replies fill a device, and yet lose nothing
 _OVERLOAD_BURSTINESS: Final = 2.0  # in overload only the next few arrivals matter, and there even cameras bunch
+_UNBATCHED_LOAD: Final = 0.5  # below it, requests seldom wait together
 _DRIFT_WEIGHT: Final = 1.5
 _HOPE: Final = 1.5
 _LEAST_HOPE: Final = 0.05
@@ -44,14 +45,29 @@ class Demand:
             1e-6, min(typical.deadline - typical.typical_end, (state.settings.max_queue - 1) * self.run_s)
         )
         self.margin_s = 3 * math.sqrt(typical.run.variance + typical.ready_variance)
-        self.pattern = self.stream.pattern(self.servers, self.interval_s * self.servers, self.slack_s)
         self.offered_rate = stream.rate(now)
+        if not stream.work_s and any(cost.max_batch > 1 for cost in costs):
+            self.interval_s *= self._batch_share()
+        self.pattern = self.stream.pattern(self.servers, self.interval_s * self.servers, self.slack_s)
         reach = max(stream.reach, _LEAST_LEFT)
         self.rate = self.offered_rate * reach
         self.goodput = self.offered_rate * min(self.pattern.served_share, reach)
         self.load = self.rate * self.interval_s
         self.left = 1.0  # the share of the time that more valuable streams leave it
         self._steepness = 0.0
+
+    def _batch_share(self) -> float:
+        """Of single runs' time, what is left once its queue runs in batches as large as its load calls for."""
+        share = 1.0
+        for inputs in range(2, max([cost.max_batch for cost in self.costs]) + 1):
+            runs_s = [cost.run_of(inputs).typical_s for cost in self.costs]
+            if (
+                self.offered_rate * self.interval_s * share < _UNBATCHED_LOAD
+                or 2 * min(runs_s) > self.slack_s + self.run_s
+            ):
+                break
+            share = min(share, sum(runs_s) / len(runs_s) / inputs / self.run_s)
+        return share
 
     @property
     def precedence(self) -> tuple[int, float]:

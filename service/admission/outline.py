@@ -11,7 +11,7 @@ from service.admission.staged import StagedJob, StagedRequest
 from service.admission.state import SchedulerState
 from service.admission.streams import RequestStream
 
-_FEWER: Final = 0.8  # the step by which a crowd is thinned until it fits
+_CROWD_SHARE: Final = 0.6  # of its deadline: the most that a request may need with room for more crops than the mean
 
 
 class Step:
@@ -70,17 +70,23 @@ class Step:
 
 
 class Outline:
-    """From one stage on. A later stage of crops has a crowd's number of them, times `share`."""
+    """From one stage on. A later stage of crops has as many as `crowding` says."""
 
     def __init__(
-        self, state: SchedulerState, request: StagedRequest, stage: Stage, cost: ReplicaCost, inputs: int, share: float
+        self,
+        state: SchedulerState,
+        request: StagedRequest,
+        stage: Stage,
+        cost: ReplicaCost,
+        inputs: int,
+        crowding: float,
     ) -> None:
         self._state, self.request = state, request
         self.steps = [Step(stage, cost, state.lane_of(cost), inputs, None, request)]
         self.missing: Stage | None = None  # the first that has no working lane
         self.has_one_crop = True  # at most, in each later stage
         if stage.has_followers:
-            self._add_followers(share)
+            self._add_followers(crowding)
         self.total_s = self._time_steps()
 
     @property
@@ -137,7 +143,7 @@ class Outline:
             stream.slack_s += slack_s * (share + 1 / len(self.steps)) / 2
         return streams
 
-    def _add_followers(self, share: float) -> None:
+    def _add_followers(self, crowding: float) -> None:
         state, request, first = self._state, self.request, self.steps[0]
         found = {first.stage.index: first}  # by stage; an absent one has the step that it would have followed
         for stage in request.chain.stages[first.stage.index + 1 :]:
@@ -152,7 +158,7 @@ class Outline:
                 continue
             inputs = parent.run.inputs
             if stage.crops is not None:
-                inputs = max(1, int(stage.crops.crowd * share))
+                inputs = stage.crops.planned(crowding)
                 self.has_one_crop = self.has_one_crop and inputs == 1
             cost = costs[0] if len(costs) == 1 else state.soonest_first(costs, inputs)[0]
             found[stage.index] = step = Step(stage, cost, state.lane_of(cost), inputs, parent, request)
@@ -184,10 +190,14 @@ class Outline:
 
 
 def fitting_outline(state: SchedulerState, request: StagedRequest, cost: ReplicaCost) -> Outline:
-    """Of the whole request, with no more crops than idle lanes could finish in time, but at least one."""
-    allowed_s, share = request.deadline - request.spec.arrived, 1.0
+    """Of the whole request, with no more crops than idle lanes could finish in time, but at least one.
+
+    Room for more than the mean must leave it time to wait, or the rare crowd would have every other request refused.
+    """
+    allowed_s, crowding = request.deadline - request.spec.arrived, 1.0
     while True:
-        outline = Outline(state, request, request.chain.stages[0], cost, 1, share)
-        if outline.has_one_crop or outline.total_s + outline.total_margin_s <= allowed_s:
+        outline = Outline(state, request, request.chain.stages[0], cost, 1, crowding)
+        needs_s = outline.total_s + outline.total_margin_s
+        if outline.has_one_crop or needs_s <= allowed_s * (_CROWD_SHARE if crowding > 0 else 1.0):
             return outline
-        share *= _FEWER
+        crowding -= 0.5 if crowding > 0 else 0.25

@@ -1,5 +1,6 @@
 """Admission of a request with stages: all of them are fitted and priced, or the whole is refused."""
 
+
 from service.admission import refusals
 from service.admission.attempts import Attempt, fit_in_turn
 from service.admission.bookings import Booking
