@@ -10,7 +10,9 @@ from service.cli.options import JsonOption, notes, print_json, results
 from service.common.writing import check_output, write_whole
 
 if TYPE_CHECKING:
+    from service.common.progress import ShareProgress
     from service.models.profiles import Profile
+    from service.tools.planning.answer import CameraPlan
     from service.tools.report.server import Server
 
 _NEVER_A_PAGE = (".json", ".toml", ".onnx")
@@ -28,6 +30,14 @@ def command(
         str | None, typer.Option(help="A running server. Its key, if it has one, is read from ABREAST_API_KEY.")
     ] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="REPORT.html", help="Write the page here.")] = None,
+    plan_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--plan",
+            metavar="PLAN.json",
+            help="From `abreast plan --json`. Without it: a plan with the default assumptions, if there are cameras.",
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say which models slow each other, by how much, why, and what to do.
@@ -48,7 +58,8 @@ def command(
     server = None if url is None else ask_server(url)
     profile = profile or _newest_profile(server)
     with progress_bar() as progress:
-        report = compose(profile, server, progress)
+        plan = _read_plan(plan_file, profile) if plan_file else _default_plan(profile, server, progress)
+        report = compose(profile, server, progress, plan)
     if out is not None:
         from service.tools.report.page import render_page
 
@@ -96,6 +107,47 @@ def _newest_profile(server: "Server | None") -> "Profile | None":
     if server is None:
         raise AbreastError(f"There is no profile in {folder}. Run `abreast profile`, or give a PROFILE.json or --url.")
     return None
+
+
+def _read_plan(path: Path, profile: "Profile | None") -> "CameraPlan":
+    from pydantic import ValidationError
+
+    from engines.core.textfiles import read_text
+    from service.tools.planning.answer import CameraPlan
+
+    remedy = "Write one with `abreast plan CONFIG --json`, from the report's profile."
+    try:
+        plan = CameraPlan.model_validate_json(read_text(path))
+    except ValidationError as error:
+        raise AbreastError(f"{path} is no plan. {remedy}") from error
+    if profile is None or plan.profiled != profile.created:
+        raise AbreastError(
+            f"{path} was made from the profile of {plan.profiled:%Y-%m-%d %H:%M}, not this one. {remedy}"
+        )
+    return plan
+
+
+def _default_plan(profile: "Profile | None", server: "Server | None", progress: "ShareProgress") -> "CameraPlan | None":
+    """Of the server's configuration, else the profiled one, as its file is now."""
+    from service.tools.planning.answer import plan_cameras
+    from service.tools.planning.assumptions import GivenFigures
+    from service.tools.planning.inputs import check_profile, read_portable
+    from service.tools.report.words import printable
+
+    origin = server.contention.origin if server else profile.origin if profile else None
+    if profile is None or origin is None or origin.config is None or origin.tables:
+        return None
+    path = Path(origin.config)
+    try:
+        if not path.is_file():
+            raise AbreastError(f"{path} is not here. If it has cameras, give --plan.")
+        if not (config := read_portable(path)).cameras:
+            return None
+        check_profile(config, profile, path)
+        return plan_cameras(config, profile, GivenFigures(), progress)
+    except (AbreastError, OSError) as error:
+        notes.print(printable(f"The report has no plan of cameras: {error}"), soft_wrap=True)
+        return None
 
 
 def _write(out: Path, page: str) -> None:

@@ -10,10 +10,12 @@ from service.config.schema import Config
 from service.models.profiles import Part, Profile
 from service.tools.planning.assumptions import Assumption, GivenFigures
 from service.tools.planning.inputs import mismatch
-from service.tools.planning.search import MOST_CAMERAS, CameraSearch, Resource, Shortage
+from service.tools.planning.search import CameraSearch, Resource, Shortage
 from service.tools.planning.site import Site
 from service.tools.planning.survey import survey
 
+MOST_CAMERAS = 256
+_FULL = 0.8  # of a device's time
 _MOST_NAMED = 3
 
 
@@ -68,26 +70,28 @@ def plan_cameras(
     site, assumptions = survey(config, profile, given)
     search, cameras = CameraSearch(site), len(site.configured)
     progress(0.0, "simulating more and more cameras")
-    most = search.most()
+    limit = max(MOST_CAMERAS, cameras)
+    most, too_many = search.bounds(limit)
     progress(0.6, "finding what runs out")
-    failing = most + 1 if search.holds(most) else 0
-    shortage = search.shortage(failing) if most < max(MOST_CAMERAS, cameras) else None
-    fits = cameras <= most and search.holds(cameras)
+    failing = too_many if search.holds(most) else 0
+    shortage = search.shortage(failing) if most < limit else None
+    fits = cameras <= most and failing > 0
     progress(0.75, "finding deadlines")
-    deadline_cameras = max(1, cameras or most)
-    deadlines_s = search.deadlines_s(deadline_cameras)
-    if deadlines_s is None and 0 < most < deadline_cameras:
-        deadline_cameras, deadlines_s = most, search.deadlines_s(most)
-    rows = tuple(_deadline_rows(search, deadline_cameras, deadlines_s or {}))
+    holding, deadline_cameras = search, min(cameras or most, most)
+    if not fits or not most:
+        ample = search.with_ample_deadlines()
+        if (more := ample.bounds(max(1, cameras))[0]) > most:
+            holding, deadline_cameras = ample, more
+    deadlines_s = holding.short_deadlines_s(deadline_cameras) if deadline_cameras else {}
     findings = [_shortage_sentence(site, failing, shortage)] if shortage else []
-    if fits and most > cameras > 0 and len(site.workloads[site.added[0]].tables) < cameras:
-        like = given.like or "the configured ones, in turn"
-        findings.append(f"Further cameras are like {like}.")
-    elif not fits and cameras:
-        helps = rows and deadline_cameras == cameras
-        findings.append(
-            "With the suggested deadlines, the configuration fits." if helps else "Longer deadlines do not help."
-        )
+    if shortage and shortage.device and most and search.trial(most).busy[shortage.device] * failing / most < _FULL:
+        findings.append("It is not full: requests that come together wait too long for their deadlines.")
+    if holding is not search:
+        findings.append(f"With the suggested deadlines, there is room for {count_of(deadline_cameras)}.")
+    elif not fits or not most:
+        findings.append("Longer deadlines do not help.")
+    elif most > cameras and len(set(site.configured)) > 1:
+        findings.append(f"Further cameras are like {given.like or 'the configured ones, in turn'}.")
     return CameraPlan(
         profiled=profile.created,
         headline=_headline(cameras, most, fits=fits, at_least=shortage is None),
@@ -101,14 +105,14 @@ def plan_cameras(
         cpu_cores=site.cores,
         usage=tuple(_usage(search, count) for count in sorted({min(cameras, most), most} - {0})),
         deadline_cameras=deadline_cameras,
-        deadlines=rows,
+        deadlines=tuple(_deadline_rows(search, deadline_cameras, deadlines_s)),
         assumptions=assumptions,
     )
 
 
 def some_of(names: Sequence[str]) -> str:
     if len(names) > _MOST_NAMED:
-        return f"{', '.join(names[: _MOST_NAMED - 1])} and the others like them"
+        return f"{', '.join(names[: _MOST_NAMED - 1])} and others"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
@@ -150,8 +154,10 @@ def _shortage_sentence(site: Site, cameras: int, shortage: Shortage) -> str:
             return f"The deadline of {names} is too short even with nothing else running."
         case Shortage("front"):
             return f"{opening}, the front's one thread runs out. Lower the cameras' fps."
+        case Shortage("turns"):
+            return f"{opening}, time runs out: the policy turns runs one device at a time{unserved}."
         case Shortage("dram"):
-            return f"{opening}, DRAM bandwidth runs out: the devices slow each other or must take turns{unserved}."
+            return f"{opening}, DRAM bandwidth runs out: the devices slow or hold back each other{unserved}."
         case Shortage("cpu", None):
             cores = site.busy_cores(cameras)
             largest = {"decoding": "decoding", "lanes": "the lanes' work", "front": "the front"}[
@@ -174,7 +180,7 @@ def _usage(search: CameraSearch, cameras: int) -> Usage:
 
 
 def _deadline_rows(search: CameraSearch, cameras: int, deadlines_s: dict[int, float]) -> Iterator[DeadlineRow]:
-    ages_s = search.trial(cameras).ages_s if search.holds(cameras) else {}
+    ages_s = search.trial(cameras).ages_s if deadlines_s and search.holds(cameras) else {}
     for index, suggested_s in deadlines_s.items():
         workload = search.site.workloads[index]
         yield DeadlineRow(

@@ -20,6 +20,16 @@ def tables_of(plan: CameraPlan) -> list[TextTable]:
     return [table for table in (_usage(plan), _deadlines(plan)) if table.rows]
 
 
+def counts_of(plan: CameraPlan) -> TextTable:
+    """The numbers in its sentences."""
+    counts = {"configured": plan.cameras, "the most that fit": plan.most_cameras}
+    counts |= {"room for more": plan.more_cameras} if plan.fits else {}
+    counts |= {"something runs out with": plan.bottleneck.cameras} if plan.bottleneck else {}
+    if plan.deadline_cameras > plan.most_cameras:
+        counts["fit with the suggested deadlines"] = plan.deadline_cameras
+    return TextTable(["", "cameras"], [[name, str(count)] for name, count in counts.items()])
+
+
 def assumption_lines(plan: CameraPlan) -> list[str]:
     return [
         f"{some_of(each.names)}{': ' * bool(each.names)}{each.text}"
@@ -33,7 +43,7 @@ def _usage(plan: CameraPlan) -> TextTable:
         return TextTable([], [])
     rows = [[device, *(f"{each.devices[device]:.0%}" for each in usage)] for device in usage[0].devices]
     rows.append([f"CPU cores, of {plan.cpu_cores}", *(f"{sum(each.cores.values()):.2f}" for each in usage)])
-    rows += [[f"  {work}", *(f"{each.cores[work]:.2f}" for each in usage)] for work in usage[0].cores]
+    rows += [[f"of those, {work}", *(f"{each.cores[work]:.2f}" for each in usage)] for work in usage[0].cores]
     return TextTable(["busy with", *(count_of(each.cameras) for each in usage)], rows)
 
 

@@ -11,12 +11,12 @@ from service.tools.planning.trials import SiteTrial, try_cameras
 from service.tools.simulator.capacity import USABLE_CORE_SHARE
 from service.tools.simulator.routes import lone_s, mean_inputs
 
-MOST_CAMERAS = 256
+_RESOLUTION = 25  # a large number of cameras is found to within one in so many
 _HANDICAP = 0.9  # another cause is named only if, without it, even devices of this speed would do
 _DEADLINE_MARGIN, _DEADLINE_STEP, _DEADLINE_TRIES = 1.15, 1.25, 6
 _AMPLE_PERIODS, _AMPLE_SOLOS = 4, 10  # a camera has no more frames than that under way
 
-Resource = Literal["dla", "gpu", "dram", "cpu", "front", "decoder", "deadline"]
+Resource = Literal["dla", "gpu", "dram", "turns", "cpu", "front", "decoder", "deadline"]
 
 
 class Shortage(NamedTuple):
@@ -38,19 +38,19 @@ class CameraSearch:
     def holds(self, cameras: int) -> bool:
         return self._host_shortage(cameras) is None and self.trial(cameras).holds
 
-    def most(self) -> int:
-        """0 also where the clients alone are too much."""
-        fitting, too_many = 0, max(MOST_CAMERAS, len(self.site.configured)) + 1
+    def bounds(self, limit: int) -> tuple[int, int]:
+        """The most cameras that were found to fit, or 0; and the fewest that do not, or one over the limit."""
+        fitting, too_many = 0, limit + 1
         cameras = max(1, len(self.site.configured))
-        while too_many - fitting > 1:
+        while too_many - fitting > (1 if too_many > limit else max(1, fitting // _RESOLUTION)):
             if self.holds(cameras):
                 fitting = cameras
                 filling = math.floor(cameras / max(1e-3, *self.trial(cameras).busy.values())) + 1
-                cameras = min(max(filling, cameras + 1), (fitting + too_many + 1) // 2)
+                cameras = min(max(filling, cameras + 1 + cameras // 8), (fitting + too_many + 1) // 2)
             else:  # a trial that fails ends early, so the next stays on that side
                 too_many = cameras
                 cameras = too_many - max(1, (too_many - fitting) // 4)
-        return fitting
+        return fitting, too_many
 
     def shortage(self, cameras: int) -> Shortage:
         """With a number that does not hold."""
@@ -60,23 +60,22 @@ class CameraSearch:
         if hopeless := [index for index in short if _least_s(site, site.workloads[index]) > _deadline_s(site, index)]:
             return Shortage("deadline", None, tuple(hopeless))
         if try_cameras(_without_contention(site), cameras, speed=_HANDICAP).holds:
-            return Shortage("dram", None, short)
+            return Shortage("turns" if site.settings.policy == "turns" else "dram", None, short)
         unlimited = replace(site, settings=replace(site.settings, prepare_workers=None))
         if try_cameras(unlimited, cameras, speed=_HANDICAP).holds:
             return Shortage("cpu", None, short)
         device = _fullest_device(site, cameras, short)
         return Shortage("dla" if device.startswith("dla") else "gpu" if device == "gpu" else "cpu", device, short)
 
-    def deadlines_s(self, cameras: int) -> dict[int, float] | None:
-        """By workload, short ones that hold together. None where no deadline helps."""
-        site, fits = self.site, self.holds(cameras)
-        if self._host_shortage(cameras):
-            return None
-        own = {index: _deadline_s(site, index) for index in site.senders(cameras)}
-        held = own if fits else {index: max(each, _ample_s(site, site.workloads[index])) for index, each in own.items()}
-        trial = self.trial(cameras) if fits else try_cameras(site.with_deadlines(held), cameras)
-        if not trial.holds:
-            return None
+    def with_ample_deadlines(self) -> "CameraSearch":
+        site = self.site
+        ample = (max(each.route.deadline_s, _ample_s(site, each)) for each in site.workloads)
+        return CameraSearch(site.with_deadlines(dict(enumerate(ample))))
+
+    def short_deadlines_s(self, cameras: int) -> dict[int, float]:
+        """By workload, for a number that holds."""
+        site, trial = self.site, self.trial(cameras)
+        held = {index: _deadline_s(site, index) for index in site.senders(cameras)}
         wanted = {
             index: _DEADLINE_MARGIN * nearest_rank(ages or [held[index]], 99) for index, ages in trial.ages_s.items()
         }

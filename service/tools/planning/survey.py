@@ -21,6 +21,7 @@ from service.tools.simulator.routes import Crops, lone_s, route_of
 from service.tools.simulator.world import CropCounts, Route
 
 _NV12_BYTES = 1.5  # a pixel
+_LEAST_RATE = 0.01  # a second. A lower one would stretch a simulation, and change nothing
 _NEW_CAMERA = "NAME"
 
 
@@ -85,7 +86,7 @@ class _Surveyor:
     def _camera(self, name: str, camera: CameraConfig) -> Workload:
         """Without its table, so that cameras that are alike are equal."""
         source, megapixels = self._source(name, camera)
-        per_second = min(camera.fps or math.inf, source.fps)
+        per_second = max(_LEAST_RATE, min(camera.fps or math.inf, source.fps))
         # A tracked object's crop is looked at in the first frame after `reclassify_s`.
         frames_a_crop = max(1, math.ceil(camera.reclassify_s * per_second)) if camera.track else 1
         route = self._route(camera.model or self._first_detector(name), 1 / frames_a_crop)
@@ -167,7 +168,7 @@ class _Surveyor:
                 continue
             client = self._costs.workload(self._route(name), 0.0, None, None)
             seldom = float(f"{usual.CALLED_SHARE / lone_s(client.route, self._costs.solo):.1g}")
-            rate = given or least or min(usual.CALLS_PER_S, seldom)
+            rate = max(_LEAST_RATE, given or least or min(usual.CALLS_PER_S, seldom))
             text = f"Clients send {rate:g} a second, evenly" + ", which is its min_rate" * bool(least and not given)
             self.log.note(text, name, "--rate", given=given is not None)
             clients.append(replace(client, tables=(f"{'models' if model else 'pipelines'}.{name}",), per_second=rate))

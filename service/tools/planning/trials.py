@@ -20,6 +20,7 @@ FEWEST_DRAWS, MOST_DRAWS = 2, 16
 PERIODS = 40  # of the usual sender, in a simulation
 _SETTLING_SHARE = 0.25  # of a simulation, which is not counted: the scheduler starts with wide margins
 _HOST_NOISE = 0.2
+_MOST_METERED_S = 120  # in a longer simulation, the readings of the memory's load would take most of the time
 _GROWTH = 0.005  # of ages, as a share of the time that passes
 
 
@@ -29,12 +30,8 @@ class Outcome:
 
     allowed: float  # to lose in the whole trial
     lost: float = 0.0
-    ages_s: list[tuple[float, float]] = field(default_factory=list)  # each after its arrival
+    ages_s: list[tuple[float, float]] = field(default_factory=list)  # each result's arrival and age
     has_backlog: bool = True  # it grew in every simulation, so a longer one would lose frames
-
-    @property
-    def is_short(self) -> bool:
-        return self.lost > self.allowed or self.has_backlog
 
 
 @dataclass(frozen=True)
@@ -52,8 +49,8 @@ class _TooManyLost(Exception):
     pass
 
 
-def try_cameras(site: Site, cameras: int, *, speed: float = 1.0, to_the_end: bool = False) -> SiteTrial:
-    """It ends as soon as a workload has lost too much, unless it is to go `to_the_end`."""
+def try_cameras(site: Site, cameras: int, *, speed: float = 1.0) -> SiteTrial:
+    """It ends as soon as a workload has lost too much."""
     senders, load = site.senders(cameras), site.load(cameras)
     if not senders:
         return SiteTrial(())
@@ -72,7 +69,7 @@ def try_cameras(site: Site, cameras: int, *, speed: float = 1.0, to_the_end: boo
             outcome.lost += 1 - share
             if age_s is not None:
                 outcome.ages_s.append((arrived, age_s))
-            if outcome.lost > outcome.allowed and not to_the_end:
+            if outcome.lost > outcome.allowed:
                 raise _TooManyLost(index)
 
     busy: defaultdict[str, float] = defaultdict(float)
@@ -89,7 +86,7 @@ def try_cameras(site: Site, cameras: int, *, speed: float = 1.0, to_the_end: boo
         for index, outcome in outcomes.items():
             outcome.has_backlog &= _grows(outcome.ages_s[known[index] :])
     return SiteTrial(
-        tuple(index for index, outcome in outcomes.items() if outcome.is_short),
+        tuple(index for index, outcome in outcomes.items() if outcome.has_backlog),
         {index: sorted(age_s for _, age_s in outcome.ages_s) for index, outcome in outcomes.items()},
         dict(busy),
     )
@@ -101,7 +98,7 @@ def _seconds(load: list[Workload]) -> float:
     usual_s = PERIODS / statistics.median_high([each.per_second for each in load if each.source] or rates)
     affordable_s = JOBS / FEWEST_DRAWS / sum(each.per_second * each.jobs for each in load)
     wanted_s = max(usual_s, min(4 / min(rates), affordable_s))
-    return min(wanted_s, 4 * affordable_s)
+    return min(wanted_s, 2 * affordable_s)
 
 
 def _world(site: Site, cameras: int, seconds: float, speed: float, draw: int) -> World:
@@ -118,6 +115,7 @@ def _world(site: Site, cameras: int, seconds: float, speed: float, draw: int) ->
         noise=site.noise,
         host_noise=_HOST_NOISE,
         changes=[Change(0.0, speeds, site.video_gbps(cameras))],
+        meter=seconds <= _MOST_METERED_S,
         staged=routes,
     )
 

@@ -7,6 +7,7 @@ from typing import Literal
 from service.common.progress import ShareProgress
 from service.models.profiles import Part, Profile
 from service.telemetry.board import Board
+from service.tools.planning.answer import CameraPlan
 from service.tools.report.advice import Advice, write_configuration
 from service.tools.report.capacity import Capacity, find_capacity
 from service.tools.report.figures import Figures, work_out
@@ -29,12 +30,16 @@ class Report(Part):
     figures: Figures | None
     capacity: Capacity | None
     server: Server | None
+    plan: CameraPlan | None = None
 
 
 def compose(
-    profile: Profile | None, server: Server | None, progress: ShareProgress = lambda done, doing: None
+    profile: Profile | None,
+    server: Server | None,
+    progress: ShareProgress = lambda done, doing: None,
+    plan: CameraPlan | None = None,
 ) -> Report:
-    """From a profile, a server or both."""
+    """From a profile, a server or both. The plan is of that profile."""
     if profile is not None:
         board = profile.board
     elif server is not None:
@@ -43,28 +48,37 @@ def compose(
         raise ValueError("a report needs a profile or a server")
     figures = work_out(profile) if profile else None
     capacity = find_capacity(figures, progress) if figures else None
-    measured = [*profile_findings(figures, capacity)] if figures else []
+    measured = [_cameras(plan)] if plan else []
+    measured += profile_findings(figures, capacity) if figures else []
     live = [*server_findings(server)] if server else []
     return Report(
         created=datetime.now(timezone.utc),
         board=board,
-        headline=headline(figures, server),
+        headline=headline(figures, server, plan),
         findings=(*live, *measured) if server and fault_headline(server) else (*measured, *live),
         cautions=tuple(_cautions(board, profile, server)),
         advice=_advise(figures, capacity, server),
         figures=figures,
         capacity=capacity,
         server=server,
+        plan=plan,
     )
 
 
-def headline(figures: Figures | None, server: Server | None) -> str:
+def headline(figures: Figures | None, server: Server | None, plan: CameraPlan | None) -> str:
     if server and (fault := fault_headline(server)):
         return fault
+    if plan is not None:
+        return plan.headline
     if figures is not None:
         return profile_headline(figures)
     assert server is not None
     return server_headline(server)
+
+
+def _cameras(plan: CameraPlan) -> Conclusion:
+    basis = "That rests on assumptions about the load, which abreast plan lists and lets you set."
+    return Conclusion(text=" ".join([*plan.findings, basis]), basis="simulated")
 
 
 def _advise(figures: Figures | None, capacity: Capacity | None, server: Server | None) -> tuple[Advice, ...]:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from service.admission.interface import POLICIES
+from service.tools.planning import display
 from service.tools.report import charts, words
 from service.tools.report.capacity import ON_TIME
 from service.tools.report.content import Report
@@ -29,6 +30,7 @@ def render_page(report: Report) -> str:
     return templates.get_template("page.html").render(
         **dict(report),
         charts=charts,
+        plan_display=display,
         abreast_version=version("abreast"),
         policies=POLICIES,
         on_time=ON_TIME,
