@@ -31,6 +31,10 @@ def command(
         list[str] | None,
         typer.Option(metavar="[NAME=]N", help="The mean number of objects a frame, for a pipeline or a crop model."),
     ] = None,
+    spread: Annotated[
+        str | None,
+        typer.Option("--crop-spread", metavar="KIND", help="How that number varies: fixed, poisson or crowds."),
+    ] = None,
     rate: Annotated[
         list[str] | None,
         typer.Option(metavar="[NAME=]N", help="Clients' requests a second to a model or a pipeline. 0 is none."),
@@ -56,7 +60,7 @@ def command(
     from service.models.profiles import load_profile
     from service.telemetry.board import read_board
     from service.tools.planning.answer import plan_cameras
-    from service.tools.planning.assumptions import GivenFigures, numbers, sizes
+    from service.tools.planning.assumptions import GivenFigures, crop_spread, numbers, sizes
     from service.tools.planning.inputs import check_profile, read_portable, stored_profile
 
     if front_ms is not None and not 0 <= front_ms <= _MOST_MS:
@@ -66,6 +70,7 @@ def command(
         size=sizes("--size", size),
         decode_ms=numbers("--decode-ms", decode_ms, 0, _MOST_MS),
         crops=numbers("--crops", crops, 0, 1000),
+        crop_spread=crop_spread("--crop-spread", spread),
         rate=numbers("--rate", rate, 0, 100_000),
         front_ms=front_ms,
         cores=cores,

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from engines.core.errors import AbreastError
 from service.config.validation import suggest
@@ -12,10 +12,16 @@ from service.models.profiles import Part
 
 Value = TypeVar("Value")
 Size = tuple[int, int]
+CropSpread = Literal["fixed", "poisson", "crowds"]
 
 SOURCE_FPS = 30.0
 SIZE = (1920, 1080)
 CROPS = 8.0
+CROP_SPREADS: dict[CropSpread, str] = {
+    "fixed": "is the same in every frame",
+    "poisson": "varies at random from frame to frame",
+    "crowds": "is often none, and now and then a crowd",
+}
 CORES = 8
 FRONT_MS = 1.0
 SOFTWARE_MS_PER_MEGAPIXEL = 4.0
@@ -55,6 +61,7 @@ class GivenFigures:
     decode_ms: ByName[float] = ByName("--decode-ms")
     crops: ByName[float] = ByName("--crops")
     rate: ByName[float] = ByName("--rate")
+    crop_spread: CropSpread | None = None
     front_ms: float | None = None
     cores: int | None = None
     like: str | None = None
@@ -87,6 +94,13 @@ def numbers(flag: str, texts: Sequence[str] | None, least: float, most: float) -
         return value if least <= value <= most else None
 
     return _by_name(flag, texts, parse, f"a number from {least:g} to {most:g}")
+
+
+def crop_spread(flag: str, text: str | None) -> CropSpread | None:
+    found = next((each for each in CROP_SPREADS if each == text), None)
+    if text is not None and found is None:
+        raise AbreastError(f"{flag} {text!r} cannot be used. {suggest(text, CROP_SPREADS)}.")
+    return found
 
 
 def sizes(flag: str, texts: Sequence[str] | None) -> ByName[Size]:

@@ -145,13 +145,15 @@ class _Surveyor:
         if (pipeline := config.pipelines.get(name)) is None:
             return route_of(name, name, (), costs.solo, costs.deadline_s(name), config.models[name].priority)
         profiled = next((each.crops for each in self._profile.pipelines if each.name == name), {})
-        crops = []
+        crops, spread = [], self._given.crop_spread or "poisson"
         for each in pipeline.crops:
             given = self._given.crops.of(each.model, name)
             mean = min(each.max_count, profiled.get(each.model, usual.CROPS) if given is None else given)
-            text = f"A frame has {mean:g} objects for {each.model} on average, at random"
+            text = f"A frame has {mean:g} objects for {each.model} on average"
             self.log.note(text, name, "--crops", given=given is not None)
-            crops.append(Crops(each.model, CropCounts(mean * cropped_share), each.max_count))
+            crops.append(Crops(each.model, CropCounts(mean * cropped_share, spread), each.max_count))
+        text = f"The number of crops {usual.CROP_SPREADS[spread]}"
+        self.log.note(text, name, "--crop-spread", given=bool(self._given.crop_spread))
         deadline_s = costs.deadline_s(pipeline.detector) + max(map(costs.deadline_s, pipeline.models[1:]))
         deadline_s = pipeline.deadline_ms / 1000 if pipeline.deadline_ms else deadline_s
         priority = pipeline.priority or config.models[pipeline.detector].priority

@@ -96,6 +96,13 @@ def test_crops_grow_with_cameras_and_shrink_with_tracking(plan):
     assert plan(tables + camera(model="cars", fps=5), replicas, "--crops", "cars=8").most_cameras >= 6
 
 
+def test_crowds_need_more_time_than_the_same_number_in_every_frame(plan):
+    replicas = [replica("yolo", "dla:0", 15, 5), replica("kind", "gpu", 7, 5, crop_ms=0.1)]
+    tables = YOLO + model_table("kind") + PIPELINE + camera(model="cars", fps=1, deadline_ms=80)
+    site = partial(plan, tables, replicas, "--crops", 4, "--source-fps", 1, "--crop-spread")
+    assert site("fixed").fits and not site("crowds").fits
+
+
 def test_a_models_later_segments_count(plan):
     later = partial(replica, segment_of="yolo", prepare_ms=0)
     replicas = [replica("yolo", "dla:0", 5, 1), later("yolo (segment 3)", "gpu", 28, 1)]
@@ -238,6 +245,7 @@ class TestInputs:
             (("--source-fps", "nan"), "a number from 0.01 to 1000"),
             (("--rate", "yolo=-1"), "a number from 0"),
             (("--crops", "yolo=2"), "no pipeline or crop model is named 'yolo'"),
+            (("--crop-spread", "fix"), "Did you mean fixed"),
             (("--front-ms", "inf"), "Give a time"),
             (("--like", "yard"), "no camera is named 'yard'"),
         ],
