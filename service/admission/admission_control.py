@@ -52,7 +52,7 @@ class AdmissionControl(Admitter):
         # A request that could never be served says nothing about the room that others should leave.
         feasible = any(job.typical_end <= job.deadline for job in jobs)
         if feasible:
-            self._state.note_arrival(stream, request, now)
+            self._state.note_arrival(stream, request, first.arrived, first.deadline - first.arrived, first.image, now)
         soonest = first
         for job in jobs[1:]:
             if job.lane.work_s + job.run.typical_s < soonest.lane.work_s + soonest.run.typical_s:

@@ -29,9 +29,8 @@ def batch_for(state: SchedulerState, outlook: Outlook, job: Job, now: float) -> 
     ahead = timetable.own[: timetable.own.index(batch[0])]
     forecast_alone(job, ahead, now)
     start = max(batch[0].ready, now + sum([other.left_s for other in ahead]))
-    if job.ready + KEPT_DEVIATIONS * math.sqrt(job.ready_variance) > start or not _is_borne(
-        outlook, [*batch, job], now
-    ):
+    surely_ready = job.ready + KEPT_DEVIATIONS * math.sqrt(job.ready_variance)
+    if surely_ready > start or not _is_borne(outlook, [*batch, job], now):
         return None
     timetable.remember()
     timetable.own.insert(timetable.own.index(last) + 1, job)

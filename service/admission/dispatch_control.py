@@ -17,7 +17,7 @@ _CANDIDATES: Final = 3  # replicas tried on a free lane when the best is held
 
 
 class Granter:
-    """Grants each free lane its best job."""
+    """Grants each free lane its best job, with those that can run in the same batch."""
 
     def __init__(self, state: SchedulerState, outlook: Outlook) -> None:
         self._state, self._outlook = state, outlook

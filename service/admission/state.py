@@ -5,7 +5,7 @@ import math
 from service.admission.chains import Chain, Stage
 from service.admission.contention import ContentionModel
 from service.admission.corrections import BATCHED
-from service.admission.costs import ReplicaCost
+from service.admission.costs import ImageKind, ReplicaCost
 from service.admission.interface import CostEstimates, JobSpec, Overlap, ScheduledModel, SchedulerSettings
 from service.admission.jobs import Job
 from service.admission.queues import LaneQueue
@@ -77,21 +77,22 @@ class SchedulerState:
 
     def stream_of(self, request: JobSpec, label: str, model: str, priority: int) -> RequestStream:
         """Cameras are streams apart, so that other requests do not spoil their rhythm."""
-        key = f"{label}\n" if request.source in self.beats else label, priority
+        key = f"{label}\n" if self.beats and request.source in self.beats else label, priority
         if (stream := self.streams.get(key)) is None:
             stream = RequestStream(model, priority, self.costs[model], request.deadline - request.arrived)
             stream.name, self.streams[key] = request.chain or model, stream
         return stream
 
-    def note_arrival(self, stream: RequestStream, request: JobSpec, now: float) -> None:
-        if request.source and (beat := self.beats.get(request.source)) is not None:
-            if beat.last != request.arrived:  # a request with stages arrives in several streams
-                beat.arrive(request.arrived)
+    def note_arrival(
+        self, stream: RequestStream, request: JobSpec, at: float, allowed_s: float, image: ImageKind, now: float
+    ) -> None:
+        if self.beats and (beat := self.beats.get(request.source)) is not None:
+            if beat.last != at:  # a request with stages arrives in several streams
+                beat.arrive(at)
             if beat not in stream.beats:
                 stream.add_camera(beat)
                 self.outlook_until = now
-        image = (request.megapixels, request.image_format) if stream.family is stream else (None, None)
-        stream.arrive(request.arrived, request.deadline - request.arrived, image)
+        stream.arrive(at, allowed_s, image)
         if stream.has_changed:
             self.outlook_until = now
 

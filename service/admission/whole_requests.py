@@ -1,6 +1,5 @@
 """Admission of a request with stages: all of them are fitted and priced, or the whole is refused."""
 
-
 from service.admission import refusals
 from service.admission.attempts import Attempt, fit_in_turn
 from service.admission.bookings import Booking
@@ -28,7 +27,8 @@ class WholeRequests:
             soonest = min(feasible, key=lambda outline: outline.steps[0].lane.work_s + outline.total_s)
         streams = soonest.describe_streams()
         for stream in streams:
-            self._state.note_arrival(stream, spec, now)
+            image = (spec.megapixels, spec.image_format) if stream.family is stream else (None, None)
+            self._state.note_arrival(stream, spec, spec.arrived, spec.deadline - spec.arrived, image, now)
         if (best := self._append(soonest, now)) is None:
             self._state.queue_rooms()
             attempts = [self._attempt(outline, now) for outline in feasible]
