@@ -110,7 +110,12 @@ class Judge:
         latest_end = forecast_alone(job, timetable.own[:place], now)
         spare_s = needless_wait_s(job, place, now)
         if job.end > latest_end:
-            if place or job.typical_end <= job.deadline or not self.probes.is_due(job, now):
+            if (
+                place
+                or job.typical_end <= job.deadline
+                or isinstance(job, StagedJob)
+                or not self.probes.is_due(job, now)
+            ):
                 return Verdict(refusals.too_late(job, place))
             job.due, job.last_start = job.end, job.deadline
             return Verdict(Booking(job, among_waiting, {}), is_probe=True)

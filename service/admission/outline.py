@@ -189,12 +189,12 @@ class Outline:
         return total_s
 
 
-def fitting_outline(state: SchedulerState, request: StagedRequest, cost: ReplicaCost) -> Outline:
+def fitting_outline(state: SchedulerState, request: StagedRequest, cost: ReplicaCost, crowding: float = 1.0) -> Outline:
     """Of the whole request, with no more crops than idle lanes could finish in time, but at least one.
 
     Room for more than the mean must leave it time to wait, or the rare crowd would have every other request refused.
     """
-    allowed_s, crowding = request.deadline - request.spec.arrived, 1.0
+    allowed_s = request.deadline - request.spec.arrived
     while True:
         outline = Outline(state, request, request.chain.stages[0], cost, 1, crowding)
         needs_s = outline.total_s + outline.total_margin_s

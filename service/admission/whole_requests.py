@@ -1,15 +1,21 @@
 """Admission of a request with stages: all of them are fitted and priced, or the whole is refused."""
 
+from typing import Final
+
 from service.admission import refusals
 from service.admission.attempts import Attempt, fit_in_turn
 from service.admission.bookings import Booking
 from service.admission.interface import Refusal
 from service.admission.judge import Judge, Verdict, preference
-from service.admission.outline import Outline
+from service.admission.outline import Outline, fitting_outline
 from service.admission.outlook import Outlook
 from service.admission.places import forecast_alone
 from service.admission.staged import StagedJob, StagedRequest
 from service.admission.state import SchedulerState
+
+# Until so many of a stream's requests are refused, room for the mean number of crops will do. Beyond that it would
+# only lengthen the queue, and leave crops out.
+_OVERLOAD_SHARE: Final = 0.3
 
 
 class WholeRequests:
@@ -62,6 +68,9 @@ class WholeRequests:
         attempt = fit_in_turn(outline, arrived, now, self._judge.weigh)
         if attempt.is_refused and any(job.slack_share < 1 for job in attempt.jobs[:-1]):
             attempt = fit_in_turn(outline, arrived, now, self._judge.weigh, 0.0)  # with all the slack for the last
+        if attempt.is_refused and not outline.has_one_crop and attempt.jobs[-1].stream.refused_share < _OVERLOAD_SHARE:
+            usual = fitting_outline(self._state, outline.request, outline.steps[0].cost, 0.0)
+            attempt = fit_in_turn(usual, arrived, now, self._judge.weigh, 0.5)
         return attempt
 
     def _refuse_at_once(self, jobs: list[StagedJob], now: float) -> Attempt | None:

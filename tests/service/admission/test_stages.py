@@ -79,6 +79,16 @@ def test_the_number_of_crops_is_learned_for_each_pipeline():
     assert isinstance(harness.offer("yolo", **cars(16, deadline=50)), Admission)
 
 
+def test_a_request_is_not_refused_for_a_crowd_that_it_seldom_has():
+    harness = Harness(YOLO, RESNET, model("long", "gpu", 70, priority=1, deadline=9000))
+    for crops in (1, 1, 16):  # 6 on average, and a crowd is all 16
+        teach(harness, crops, most=16)
+    harness.start("long")
+    assert 1e3 * (harness.offer("yolo", **cars(16, deadline=110)).expected_finish - harness.now) == pytest.approx(
+        82, abs=1
+    )
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_of_a_crowd_as_many_are_done_as_fit_but_fifo_does_all(policy):
     harness = Harness(YOLO, BATCHING, policy=policy)
