@@ -22,6 +22,7 @@ _HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # nginx would gather the events
 ]
+_TCP_NOTSENT_LOWAT = 25  # Linux's number, for which conda's Python has no name
 _MOST_UNSENT_BYTES = 16 << 10  # in the kernel, which would otherwise keep megabytes of old events for a slow client
 _EXAMPLE = 'data: {"camera":"gate","frame":512,"age_ms":21.4,"detections":[]}\n\n'
 
@@ -43,7 +44,7 @@ class EventStream(Response):
         if exchange.head.scope["method"] != "HEAD" and not connection.has_ended:
             with suppress(OSError):
                 accepted = connection.transport.get_extra_info("socket")
-                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+                accepted.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
             with self._hub.subscribe(self._camera) as subscription:
                 # The client's leaving, the server's stop and the camera's removal all end it in one way.
                 subscription.on_end, exchange.on_leaving = connection.stop_waiting_for_client, subscription.end
