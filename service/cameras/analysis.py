@@ -15,8 +15,8 @@ from service.cameras.crop_memory import CropMemory
 from service.cameras.frames import CameraFrame
 from service.cameras.tracking import ObjectTracker, detector_conf, without_strays
 from service.config.cameras import CameraConfig
+from service.config.labels import class_ids
 from service.config.schema import Config
-from service.config.validation import suggest
 from service.models.served import Served
 from service.runtime.request import InferenceRequest
 from service.runtime.runtime import Labels, Runtime
@@ -47,13 +47,7 @@ def _finds_boxes(plan: Plan) -> bool:
 
 
 def _class_ids(name: str, camera: CameraConfig, labels: Sequence[str]) -> tuple[int, ...] | None:
-    ids: set[int] = set()
-    for wanted in camera.classes:
-        if not (found := {number for number, label in enumerate(labels) if wanted in (number, label)}):
-            remedy = suggest(wanted, labels) if isinstance(wanted, str) else f"Give a number under {len(labels)}"
-            raise AbreastError(f"cameras.{name}.classes: the model has no class {wanted!r}. {remedy}.")
-        ids |= found
-    return tuple(sorted(ids)) or None
+    return tuple(sorted(class_ids(camera.classes, labels, f"cameras.{name}.classes: the model"))) or None
 
 
 class Analysis:

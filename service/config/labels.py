@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import yaml
@@ -11,6 +11,7 @@ import yaml
 from engines.core.errors import AbreastError
 from engines.core.plan import Plan
 from engines.core.textfiles import read_text
+from service.config.validation import suggest
 
 _NUMBERED = re.compile(r"""["']?([0-9]{1,9})(?:\.0+)?["']?(?:\s*[:,;=]|\s+-\s|[.)]\s|\s)\s*(\S.*)""")
 _QUOTED = re.compile(r"""(["'])((?:(?!\1).|\1\1)*)\1""")
@@ -141,3 +142,14 @@ def _items(line: str) -> tuple[str, ...]:
 def _unquoted(name: str) -> str:
     match = _QUOTED.fullmatch(name)
     return match[2].replace(match[1] * 2, match[1]) if match else name
+
+
+def class_ids(wanted: Iterable[int | str], labels: Sequence[str], where: str) -> frozenset[int]:
+    """For a table's labels and class numbers. `where` names the key and the model, for the error."""
+    ids: set[int] = set()
+    for each in wanted:
+        if not (found := {number for number, label in enumerate(labels) if each in (number, label)}):
+            remedy = suggest(each, labels) if isinstance(each, str) else f"Give a number under {len(labels)}"
+            raise AbreastError(f"{where} has no class {each!r}. {remedy}.")
+        ids |= found
+    return frozenset(ids)

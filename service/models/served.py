@@ -11,9 +11,9 @@ from engines.tasks.detect import Detect
 from engines.tasks.registry import TASKS
 from engines.tasks.task import Task
 from service.admission.interface import ScheduledModel, StageSpec
+from service.config.labels import class_ids
 from service.config.pipelines import CropConfig, PipelineConfig
 from service.config.schema import Config, ModelConfig
-from service.config.validation import suggest
 from service.models.placement import Placement
 from service.models.stages import LaterSegment, later_segments, with_segments
 
@@ -162,13 +162,4 @@ def check_fit(config: Config, plans: Mapping[str, Plan], labels: Mapping[str, Se
 
 
 def _class_ids(pipeline: str, detector: str, crop: CropConfig, labels: Sequence[str]) -> frozenset[int] | None:
-    if crop.classes is None:
-        return None
-    ids: set[int] = set()
-    for wanted in crop.classes:
-        found = {number for number, label in enumerate(labels) if wanted in (number, label)}
-        if not found:
-            remedy = suggest(wanted, labels) if isinstance(wanted, str) else f"Give a number under {len(labels)}"
-            raise AbreastError(f"pipelines.{pipeline}.crops: {detector} has no class {wanted!r}. {remedy}.")
-        ids |= found
-    return frozenset(ids)
+    return None if crop.classes is None else class_ids(crop.classes, labels, f"pipelines.{pipeline}.crops: {detector}")
