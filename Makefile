@@ -9,13 +9,16 @@ HAS_TENSORRT := $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if
 INSTALL = $(VENV)/bin/python -m pip install --quiet
 BUILD_INPUTS = pyproject.toml hatch_build.py $(wildcard engines/*/kernel_sources/*) $(shell $(PYTHON) -I service/common/compilation.py)
 
-.PHONY: run test test-arm lint
+.PHONY: run test test-slow test-arm lint
 
 run: $(VENV)/.has-server
 	exec $(VENV)/bin/abreast serve $(CONFIG) --port $(PORT)
 
 test: $(VENV)/.has-tests
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	$(VENV)/bin/python -m pytest -m 'not slow' $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.has-tests
+	$(VENV)/bin/python -m pytest -m slow -n 3 --dist worksteal
 
 # With TEST_ARM_LONG=1, more images and every command.
 test-arm: $(VENV)/.has-tests

@@ -92,6 +92,7 @@ def server():
 
 
 @named([page for page in PAGES if commands(page)])
+@pytest.mark.slow
 def test_the_commands_run(page, folder, server):
     for tool in ("curl", "jq"):
         if not shutil.which(tool):

@@ -46,6 +46,7 @@ def test_a_compiled_scheduler_is_not_used_once_its_source_has_changed(tmp_path):
 
 
 @pytest.mark.skipif(not compilation.is_compiled(), reason="the scheduler has not been compiled")
+@pytest.mark.slow
 def test_the_compiled_scheduler_decides_as_its_source_does():
     assert_decides_as_its_source(sys.executable)
 

@@ -77,6 +77,7 @@ def test_yolov5n_on_the_cpu_and_through_cudla(shared_data):
         assert (on_dla.found >= 0.97, devices) == (True, {"dla:1"}), on_dla
 
 
+@pytest.mark.slow
 def test_the_default_models_on_the_cpu(shared_data, home):
     with serving(env={"ABREAST_HOME": home}) as server:
         assert_resnet_matches(server, shared_data)

@@ -93,11 +93,13 @@ def assert_like_the_reference(server, data, name, count, share, **tolerances):
 
 
 @pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.slow
 def test_a_detector_gives_its_reference_on_the_cpu(server, shared_data, name):
     assert_like_the_reference(server, shared_data, name, 40 if WHOLE else 12, 0.97, pixels=2, score=0.02)
 
 
 @pytest.mark.parametrize("name", ON_THE_DLA)
+@pytest.mark.slow
 def test_a_detector_gives_its_reference_on_the_stand_in_dla(jetson, shared_data, name):
     assert_like_the_reference(jetson, shared_data, name, 40 if WHOLE else 8, 0.95, pixels=3, score=0.03)
     assert_no_cuda(jetson)
@@ -143,6 +145,7 @@ def view_of(server, name):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_small_detector_is_read_rightly_or_names_its_setting(server, shared_data, case):
     output, class_count, expected = CASES[case]
     (found,) = answer_to(server, shared_data, case).json()["detections"]

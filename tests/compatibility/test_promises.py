@@ -79,6 +79,7 @@ def test_no_command_or_flag_is_lost(release, site):
 
 
 @pytest.mark.timeout(900)  # it runs every command, the self-test too
+@pytest.mark.slow
 def test_no_key_or_exit_status_of_a_command_is_lost(release, site, server):
     found = {line: surface.command_output(site, server, line) for line in promised(release)["outputs"]}
     assert_none_lost(promised(release)["outputs"], found)

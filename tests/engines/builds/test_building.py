@@ -45,6 +45,7 @@ def test_the_store_goes_by_content_and_settings_and_not_by_path(tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_change_of_the_code_rebuilds_only_what_comes_out_differently(tmp_path, file, old, new, is_rebuilt):
     graph = graphs.Graph()
     graph.save(tmp_path / "raw.onnx", [graph.conv(graph.input("x", [1, 15, 4, 4]), 15, 16)])

@@ -71,6 +71,7 @@ def assert_right(detector, plan, result, pixels=0.01):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # pycocotools' own
+@pytest.mark.slow
 def test_no_head_in_a_random_form_is_misread(tmp_path):
     asked = Counter()
     for seed in (*range(SEEDS - 2), *ONCE_MISREAD):

@@ -192,6 +192,7 @@ def test_the_task_raw_keeps_a_detectors_own_outputs(tmp_path):
 
 
 @pytest.mark.parametrize("export", ["", "-384x640", "-dynamic", "-dynamo-opset18", "-release-fp16", "-v6.0-export"])
+@pytest.mark.slow
 def test_every_yolov5_export_is_wholly_on_the_dla(shared_data, tmp_path, export):
     path = shared_data / "models" / f"yolov5n{export}.onnx"
     size = (96, 160) if export == "-dynamic" else None

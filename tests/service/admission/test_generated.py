@@ -17,6 +17,7 @@ def test_where_nothing_slows_anything_contention_is_deadline(seed):
     assert score(world, "contention") == score(world, "deadline")
 
 
+@pytest.mark.slow
 def test_admitted_requests_are_on_time_and_a_simpler_policy_is_seldom_better():
     worlds = [workload(seed) for seed in range(20)]
     ours = [score(world, "contention") for world in worlds]

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.scenes import PICTURE, shapes_table
 from tests.servers import serving
 
@@ -24,6 +26,7 @@ def paced(pool, server, model, *, count, period_s, together=1, **query):
     return [reply.result().json().get("code", "ok") for reply in replies]
 
 
+@pytest.mark.slow
 def test_bursts_of_crops_beside_cameras_on_both_cores_are_all_served(tmp_path):
     config = shapes_table("cameras", "dla", priority=1) + shapes_table("crops", "gpu")
     with replaying(tmp_path, config, dla_ms=255, gpu_ms=75) as server, ThreadPoolExecutor(32) as pool:
@@ -35,6 +38,7 @@ def test_bursts_of_crops_beside_cameras_on_both_cores_are_all_served(tmp_path):
         assert Counter(crops + frames.result()) == {"ok": 36}
 
 
+@pytest.mark.slow
 def test_held_work_of_lower_priority_does_not_cost_a_camera_its_frames(tmp_path):
     config = shapes_table("camera", "dla:0", priority=1) + shapes_table("bulk", "dla:0")
     stop = threading.Event()

@@ -159,6 +159,7 @@ def test_deepstack_errors_are_json_too(server, path, data, image, status):
     assert (reply.status_code, reply.json()["success"]) == (status, False)
 
 
+@pytest.mark.slow
 def test_the_openapi_page_passes_schemathesis(server, tmp_path):
     # A schema cannot say which bytes are an image or which deadline can be met, so valid data may still be refused.
     (tmp_path / "schemathesis.toml").write_text(

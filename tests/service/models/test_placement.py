@@ -59,6 +59,7 @@ def test_a_missing_device_without_a_fallback_is_an_error(build):
     assert_one_sentence(run, "models.a", "1 DLA core", 'fallback = "cpu"')
 
 
+@pytest.mark.slow
 def test_a_layer_that_the_builder_rejects_is_cut_off_and_the_build_tried_again(build, tmp_path):
     graphs.detector(tmp_path / "detector.onnx")
     table = shapes_table("a", "dla:0", path="detector.onnx")
@@ -75,6 +76,7 @@ def test_a_layer_that_the_builder_rejects_is_cut_off_and_the_build_tried_again(b
 
 
 @pytest.mark.parametrize("fault", ["error", "split", "crash"])
+@pytest.mark.slow
 def test_a_failed_dla_build_moves_on_loudly_and_stops_only_where_nothing_is_left(build, tmp_path, fault):
     failing = {"jetson": True, "env": {"STANDIN_DLA_BUILD_FAULT": fault, "ABREAST_HOME": tmp_path / "home"}}
     graphs.classifier(tmp_path / "m.onnx")

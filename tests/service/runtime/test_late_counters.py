@@ -152,6 +152,7 @@ def test_a_peak_that_a_profile_only_assumed_is_corrected(container):
 
 
 @pytest.mark.parametrize(("has_own", "expected"), [(True, (55, "counter")), (False, (ORIN_NX, "assumed"))])
+@pytest.mark.slow
 def test_a_profile_of_another_power_mode_is_given_up(container, has_own, expected):
     if has_own:
         container.relay()

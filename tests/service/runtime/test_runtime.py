@@ -1,7 +1,10 @@
+import pytest
+
 from tests.scenes import PICTURE, assert_found_the_scene, shapes_table
 from tests.servers import run_abreast, serving
 
 
+@pytest.mark.slow
 def test_a_profile_is_picked_up_and_is_stale_once_the_models_change(tmp_path):
     env, config = {"ABREAST_HOME": tmp_path}, shapes_table("a", "cpu")
     (tmp_path / "abreast.toml").write_text(config)

@@ -91,6 +91,7 @@ def test_a_padded_tensor_passes_between_two_dla_segments_in_each_precision(healt
     assert [(spec["shape"][1], spec["layout"]) for spec in passing] == [(45, "chw16"), (45, "chw32")]
 
 
+@pytest.mark.slow
 def test_jetpack_7_skips_int8_and_passes_the_rest(tmp_path):
     selftest = run_selftest(tmp_path, STANDIN_TENSORRT_VERSION="11.4.1", STANDIN_DLA_CORES=1)
     assert selftest.done.returncode == 0, selftest.done.stdout
@@ -99,6 +100,7 @@ def test_jetpack_7_skips_int8_and_passes_the_rest(tmp_path):
     assert len(runs_on(selftest, "dla:0")) == 9
 
 
+@pytest.mark.slow
 def test_a_wrong_layout_is_caught_wherever_it_moves_a_value(faulty):
     assert faulty.done.returncode == 1 and not faulty.report["passed"]
     runs = runs_on(faulty, "dla:0")

@@ -25,6 +25,7 @@ from tests.segmented import segmented_classifier
 from tests.servers import AS_JETSON
 
 
+@pytest.mark.slow
 def test_a_profile_of_the_stand_ins_says_that_they_are_stand_ins(tmp_path):
     detector(tmp_path / "yolo.onnx")
     classifier(tmp_path / "net.onnx")
@@ -98,6 +99,7 @@ def test_mistakes_show_before_anything_is_measured(placement, tmp_path, monkeypa
     assert not (tmp_path / "home").exists()
 
 
+@pytest.mark.slow
 def test_segments_batches_and_pipelines_are_profiled(tmp_path):
     detector(tmp_path / "yolo.onnx")
     segmented_classifier(tmp_path / "split.onnx")
