@@ -1,4 +1,6 @@
-"""Runs every benchmark in turn, each in a process of its own. It takes about half an hour on an idle machine.
+"""Runs the benchmarks in turn, each in a process of its own. It takes about forty minutes on an idle machine.
+
+`cameras`, which takes twenty more, and those that need ResNet-18's file are run by themselves.
 
 python -m benchmarks [--data FOLDER]
 """
@@ -21,7 +23,7 @@ WITH_DATA = [
     "dashboard_cost",
 ]
 WITH_DATA += ["front", "busy_host", "accuracy", "contention_curve", "tracking"]
-WITHOUT_DATA = ["simulated_admission", "decision_time", "fleet", "soak", "reloads", "publishing"]
+WITHOUT_DATA = ["simulated_admission", "decision_time", "fleet", "soak", "reloads", "publishing", "plan"]
 ON_A_GPU = ["gpu_engine", "gpu_server", "gpu_contention"]
 
 
