@@ -113,7 +113,8 @@ class StageRunner:
         record, jobs = self.record, self._jobs
         if record.is_settled:
             return
-        record.error, record.is_settled = error, True
+        # A copy: once raised, a job's own would be part of a cycle that keeps the body until a collection.
+        record.error, record.is_settled = error and RequestError(*error.args), True
         self.dispatcher.end_request(self.first.id, jobs)
         record.device = self.first.device
         if error is None:
