@@ -3,7 +3,7 @@
     python -m benchmarks.plan [--seconds 18] [--only NAME]
 
 The devices are stand-ins that replay, and slow enough that the CPU is not the limit, so no time here is a real
-device's. Each camera loops a clip of 640x360 at 2 frames a second, from whenever its process happens to start.
+device's. Each camera loops a clip of 640x360 at 2 frames a second, at a random phase.
 
 A server holds a number of cameras if, over the measured seconds, 99% of their frames have an event, 99% of the crops
 are done, and 99% of the clients' requests are answered in time. It is tried with the planned number, and then with one

@@ -4,6 +4,7 @@ import errno
 import itertools
 import logging
 import queue
+import random
 import ssl
 import threading
 import time
@@ -20,6 +21,7 @@ from av.video.stream import VideoStream
 from service.cameras.messages import LONGEST_FILE_GAP_S, SourceFault, SourceSpec
 
 # FFmpeg would otherwise read for seconds to learn what the first key frame tells anyway.
+_MOST_START_DELAY_S = 1.0
 _NO_PROBING = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 _TRANSPORT_OPTIONS = {
     "tcp": {"reorder_queue_size": "2"},  # without a queue, it overlooks the packets that a server left out
@@ -81,8 +83,9 @@ class PacketSource:
         raise SourceFault("disconnected", "The camera ended its stream.")
 
     def _played(self) -> Iterator[Arrival]:
-        """At the file's own speed."""
-        usual_s, due = float(1 / (self.stream.guessed_rate or 25)), time.monotonic()
+        """At the file's own speed, from a random phase: files that start together would else send as one burst."""
+        usual_s = float(1 / (self.stream.guessed_rate or 25))
+        due = time.monotonic() + random.random() * min(usual_s, _MOST_START_DELAY_S)
         for playing in itertools.count() if self._spec.loop else [0]:
             container, last_s, began = _open(self._spec) if playing else self._container, None, due
             for packet in container.demux(container.streams.video[0]):
