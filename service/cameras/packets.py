@@ -20,8 +20,8 @@ from av.video.stream import VideoStream
 
 from service.cameras.messages import LONGEST_FILE_GAP_S, SourceFault, SourceSpec
 
-# FFmpeg would otherwise read for seconds to learn what the first key frame tells anyway.
 _MOST_START_DELAY_S = 1.0
+# FFmpeg would otherwise read for seconds to learn what the first key frame tells anyway.
 _NO_PROBING = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 _TRANSPORT_OPTIONS = {
     "tcp": {"reorder_queue_size": "2"},  # without a queue, it overlooks the packets that a server left out
