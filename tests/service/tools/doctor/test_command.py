@@ -37,8 +37,8 @@ def test_the_selftest_fails_where_there_is_no_dla_and_still_writes_its_file(tmp_
     done = run_abreast("doctor", "--selftest", jetson=True, env=boardless, cwd=tmp_path)
     report = json.loads((tmp_path / "abreast-selftest.json").read_text())
     assert done.returncode == 1 and "This machine has no DLA" in done.stdout and not report["passed"]
-    (passed,) = (check for check in report["checks"] if check["outcome"] == "passed")
-    assert "clip" in json.dumps(passed)  # decoding needs no accelerator
+    passed = [check["name"] for check in report["checks"] if check["outcome"] == "passed"]
+    assert passed == ["camera decoder"]  # which needs no accelerator
     assert {assumption["verdict"] for assumption in report["assumptions"]} == {"unsettled"}
 
 

@@ -11,7 +11,7 @@ from tests.service.tools.report.examples import LAPTOP, pair, profile, replica, 
 
 def opening(measured):
     figures = work_out(measured)
-    return headline(figures, None), {each.text: each.basis for each in profile_findings(figures, None)}
+    return headline(figures, None, None), {each.text: each.basis for each in profile_findings(figures, None)}
 
 
 def test_the_worst_slowdown_comes_first_with_its_cause_and_its_cost():
@@ -77,7 +77,7 @@ def test_what_the_control_causes_too_is_not_put_down_to_dram():
 def test_the_profilers_own_output_gives_back_the_modelled_cause():
     machine = Machine({"a@dla:0": (0.004, 10), "b@gpu": (0.002, 30)}, core_sharing=1.1)
     figures = work_out(machine.profile(counter=machine.counter))
-    assert headline(figures, None) == "a takes 30% longer beside b"
+    assert headline(figures, None, None) == "a takes 30% longer beside b"
     assert figures["a@dla:0"].cause.dram_share == pytest.approx(1, abs=0.02)
     assert figures["a@dla:0"].load_dram_share == pytest.approx(0.78, abs=0.02)  # ln 1.4 / ln 1.54
     assert (figures.demand_gbps, figures.demand_basis) == (pytest.approx(40, abs=0.5), "measured")
@@ -99,7 +99,7 @@ def test_demand_counts_one_model_a_device_and_no_memory_of_a_graphics_card():
 )
 def test_a_server_alone(observed, title):
     live = server(observed=observed, counts={"offered": 1034, "refused": 30, "dropped": 4})
-    assert headline(None, live) == title
+    assert headline(None, live, None) == title
     assert (
         "1,996 of 2,034 requests on time. Of the rest, 4 were late, 4 were dropped and 30 were refused."
         in [*server_findings(live)][-1].text
