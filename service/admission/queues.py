@@ -142,7 +142,7 @@ class LaneQueue:
             self._undecoded.remove(job)
             return
         self._decoding.remove(job)
-        if self._undecoded and self._has_worker_for(following := min(self._undecoded, key=by_rank)):
+        while (following := self._next_to_decode()) is not None:
             self._undecoded.remove(following)
             self._take(following, max(at, following.arrived))
 
@@ -155,8 +155,9 @@ class LaneQueue:
             return
         if self._has_worker_for(job):
             return
-        left = sorted([max(0.0, other.ready - now) for other in self._decoding if other.priority <= job.priority])
-        rounds, turn = divmod(len(queued := [other for other in self._undecoded if other.rank < job.rank]), len(left))
+        left = sorted([max(0.0, other.ready - now) for other in self._decoding if _keeps_from(other, job)])
+        queued = [other for other in self._undecoded if other.rank < job.rank and _keeps_from(other, job)]
+        rounds, turn = divmod(len(queued), len(left))
         each_s = sum([other.prepare_s for other in queued]) / len(queued) if queued else 0.0
         job.ready = max(job.ready, now + left[turn] + rounds * each_s + job.prepare_s)
         job.decodings = 2 + rounds
@@ -175,25 +176,37 @@ class LaneQueue:
         return job.held_s + (now - self._held_since if job is self.held else 0.0)
 
     def _forecast_room(self, room: Job, workers: int, now: float) -> None:
-        """The decoders must get through all the work of its priority that comes before it."""
-        works = [max(0.0, job.ready - now) for job in self._decoding if job.priority <= room.priority]
+        """The decoders must get through the later stages that come before it."""
+        works = [max(0.0, job.ready - now) for job in self._decoding if _keeps_from(job, room)]
         for job in self.waiting:
-            if not (job.taken or job.prepared) and job.rank <= room.rank:
+            if job.is_later_stage and not (job.taken or job.prepared) and job.rank <= room.rank:
                 works.append(job.preparation[0].mean * job.run.inputs if job.is_room else job.prepare_s)
         if len(works) >= workers:
             room.decoded_at = now + sum(works) / workers + room.prepare_s
             room.ready = max(room.ready, room.decoded_at)
 
     def _has_worker_for(self, job: Job) -> bool:
-        """Lower priority keeps no worker from higher."""
         workers, decoding = self.workers, self._decoding
         if workers is None or len(decoding) < workers:
             return True
-        return sum([other.priority <= job.priority for other in decoding]) < workers
+        return sum([_keeps_from(other, job) for other in decoding]) < workers
+
+    def _next_to_decode(self) -> Job | None:
+        if not self._undecoded:
+            return None
+        if self._has_worker_for(first := min(self._undecoded, key=by_rank)):
+            return first
+        later = [job for job in self._undecoded if job.is_later_stage]
+        return first if later and self._has_worker_for(first := min(later, key=by_rank)) else None
 
     def _take(self, job: Job, at: float) -> None:
         job.taken, job.ready = True, at + job.prepare_s
         self._decoding.append(job)
+
+
+def _keeps_from(other: Job, job: Job) -> bool:
+    """A decoder. Lower priority keeps none from higher, and a new image none from a request that has begun."""
+    return other.priority <= job.priority and (other.is_later_stage or not job.is_later_stage)
 
 
 def _typical_s(jobs: list[Job]) -> float:

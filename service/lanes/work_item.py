@@ -28,6 +28,8 @@ class WorkItem:
         self.rank: tuple[float, ...] = self.urgency  # granted jobs first, in the order of their grants
         self.inputs: int = input_count(job.payload)
         self.is_crops: bool = job.payload[:1] == ("crops",)
+        route = job.route
+        self.is_later_stage: bool = self.is_crops or (route is not None and (route.is_part or bool(route.resumes)))
         self.prepared: list[Any] = []
         self.slots: list[Slot] = []
 

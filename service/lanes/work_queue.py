@@ -24,6 +24,10 @@ def _has_slots_for(item: WorkItem) -> bool:
     return len(item.model.free_slots) >= item.inputs + (0 if item.granted else item.model.max_batch)
 
 
+def _first_of(one: WorkItem | None, other: WorkItem | None) -> WorkItem | None:
+    return other if one is None or (other is not None and other.rank < one.rank) else one
+
+
 def _take_slots(item: WorkItem) -> None:
     free = item.model.free_slots
     item.slots = free[-item.inputs :]
@@ -34,22 +38,30 @@ def _take_slots(item: WorkItem) -> None:
 class _ModelQueue:
     waiting: list[WorkItem] = field(default_factory=list)  # by urgency
     # Those of them that a host thread could take, by rank.
-    to_prepare: list[WorkItem] = field(default_factory=list)
+    to_decode: list[WorkItem] = field(default_factory=list)
+    to_continue: list[WorkItem] = field(default_factory=list)  # crops and later segments
     to_load: list[WorkItem] = field(default_factory=list)
 
     def list_of(self, item: WorkItem) -> list[WorkItem] | None:
         if item.in_hand or item.is_loaded:
             return None
-        return self.to_load if item.is_prepared else self.to_prepare
+        return self.to_load if item.is_prepared else self.to_prepare(item)
+
+    def to_prepare(self, item: WorkItem) -> list[WorkItem]:
+        return self.to_continue if item.is_later_stage else self.to_decode
 
 
 class WorkQueue:
-    """Each priority has all the decoders that higher ones leave, whatever lower ones are decoding."""
+    """Each priority has all the decoders that higher ones leave, whatever lower ones are decoding.
+
+    A later stage waits only for other later stages, so that new images cannot make a request late once it has begun.
+    """
 
     def __init__(self, decoders: int) -> None:
         self.waiting: dict[int, WorkItem] = {}  # not yet on the device
         self.ran: deque[list[WorkItem]] = deque()  # off the device, with outputs to read; those of a run together
         self.decoding: list[int] = []  # the priorities of the jobs in the decoders, ascending
+        self._continuing: list[int] = []  # of the later stages among them
         self._queues: dict[LoadedModel, _ModelQueue] = {}
         self._granted: list[WorkItem] = []
         self._unasked: list[WorkItem] = []  # prepared and without a grant, for which the front has not been asked
@@ -69,7 +81,7 @@ class WorkQueue:
         self.waiting[job.id] = item
         queue = self._queues.get(model) or self._queues.setdefault(model, _ModelQueue())
         bisect.insort(queue.waiting, item, key=_by_urgency)
-        bisect.insort(queue.to_prepare, item, key=_by_rank)
+        bisect.insort(queue.to_prepare(item), item, key=_by_rank)
         return True
 
     def park(self, item: WorkItem) -> None:
@@ -151,19 +163,21 @@ class WorkQueue:
         """The job to prepare or, where it is prepared, to load."""
         best = None
         for queue in self._queues.values():
-            if queue.to_load:
-                item = queue.to_load[0]
-                if _has_slots_for(item) and (best is None or item.rank < best.rank):
-                    best = item
-            if queue.to_prepare and (first := self._next_to_prepare(queue)):
-                best = first if best is None or first.rank < best.rank else best
+            if queue.to_load and _has_slots_for(queue.to_load[0]):
+                best = _first_of(best, queue.to_load[0])
+            if queue.to_decode:
+                best = _first_of(best, self._next_to_prepare(queue, queue.to_decode, self.decoding))
+            if queue.to_continue:
+                best = _first_of(best, self._next_to_prepare(queue, queue.to_continue, self._continuing))
         return best
 
     def take(self, item: WorkItem) -> None:
         item.in_hand = True
         if not item.is_prepared:
-            self._queues[item.model].to_prepare.remove(item)
+            self._queues[item.model].to_prepare(item).remove(item)
             bisect.insort(self.decoding, item.job.priority)
+            if item.is_later_stage:
+                bisect.insort(self._continuing, item.job.priority)
         else:
             self._queues[item.model].to_load.remove(item)
             _take_slots(item)
@@ -179,6 +193,8 @@ class WorkQueue:
         item.in_hand = False
         if from_decoder:
             self.decoding.remove(item.job.priority)
+            if item.is_later_stage:
+                self._continuing.remove(item.job.priority)
             if item.dropped:
                 return
             item.is_prepared = True
@@ -195,13 +211,13 @@ class WorkQueue:
         if self._resumable:
             self._resumable.pop(item.job.id, None)
 
-    def _next_to_prepare(self, queue: _ModelQueue) -> WorkItem | None:
-        item: WorkItem | None = queue.to_prepare[0]
-        if len(self.decoding) >= self._decoders:
-            busy_with = self.decoding[self._decoders - 1]
+    def _next_to_prepare(self, queue: _ModelQueue, items: list[WorkItem], decoding: list[int]) -> WorkItem | None:
+        item: WorkItem | None = items[0]
+        if len(decoding) >= self._decoders:
+            busy_with = decoding[self._decoders - 1]
             if queue.waiting[0].job.priority >= busy_with:
                 return None
-            item = next((each for each in queue.to_prepare if each.job.priority < busy_with), None)
+            item = next((each for each in items if each.job.priority < busy_with), None)
         if item is None or item.granted or item.is_resumed:
             return item
         ahead = self._decoders + item.model.max_batch + _DECODE_AHEAD

@@ -1,5 +1,6 @@
 """Lanes that take the time that the figures say, and slow each other as they say."""
 
+import heapq
 import math
 from dataclasses import dataclass, field
 
@@ -27,11 +28,14 @@ class ModelledJob:
     demand_gbps: float = 0.0
 
 
+_ByUrgency = list[tuple[int, float, int, ModelledJob]]  # a heap
+
+
 @dataclass(eq=False, slots=True)
 class ModelledLane:
     workers: float
-    decoding: dict[int, int] = field(default_factory=dict)  # the priorities, by id
-    unprepared: list[tuple[int, float, int, ModelledJob]] = field(default_factory=list)  # a heap, the most urgent first
+    decoding: dict[ModelledJob, int] = field(default_factory=dict)  # the priorities
+    unprepared: tuple[_ByUrgency, _ByUrgency] = field(default_factory=lambda: ([], []))  # first stages, and later ones
     granted: list[ModelledJob] = field(default_factory=list)
     running: list[ModelledJob] = field(default_factory=list)  # one batch, for which the first stands
     speed: float = 1.0
@@ -39,9 +43,19 @@ class ModelledLane:
     ends_at: float = math.inf
     busy_s: float = 0.0
 
-    def has_worker_for(self, priority: int) -> bool:
-        """As in the server, lower priority keeps no decoder from higher."""
-        return sum(other <= priority for other in self.decoding.values()) < self.workers
+    def take_to_prepare(self) -> ModelledJob | None:
+        """The most urgent job for which there is a decoder."""
+        while heaps := [heap for heap in self.unprepared if heap and self._has_worker_for(heap[0][0], heap[0][3])]:
+            priority, _, _, work = heapq.heappop(min(heaps, key=lambda heap: heap[0]))
+            if not work.withdrawn:
+                self.decoding[work] = priority
+                return work
+        return None
+
+    def _has_worker_for(self, priority: int, work: ModelledJob) -> bool:
+        """As in the server, lower priority keeps no decoder from higher, nor a first stage from a later one."""
+        busy = [other for other, its in self.decoding.items() if its <= priority and (other.stage or not work.stage)]
+        return len(busy) < self.workers
 
     def start(self, first: ModelledJob, now: float) -> None:
         """As in the server, granted jobs of its model join it while the longer run makes no granted job late."""

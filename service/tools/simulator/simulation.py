@@ -122,20 +122,17 @@ class Simulation:
         request.open_jobs += 1
         lane = self._devices.lanes[job.device]
         urgency = (0, spec.arrived) if self._world.settings.policy == "fifo" else (spec.priority, spec.deadline)
-        heapq.heappush(lane.unprepared, (*urgency, job.id, work))
+        heapq.heappush(lane.unprepared[stage > 0], (*urgency, job.id, work))
         self._feed_workers(lane)
 
     def _feed_workers(self, lane: ModelledLane) -> None:
-        while lane.unprepared and lane.has_worker_for(lane.unprepared[0][0]):
-            priority, _, id, work = heapq.heappop(lane.unprepared)
-            if not work.withdrawn:
-                lane.decoding[id] = priority
-                self.at(self._now + work.prepare_s, self._prepared, work)
+        while work := lane.take_to_prepare():
+            self.at(self._now + work.prepare_s, self._prepared, work)
 
     def _prepared(self, work: ModelledJob) -> None:
         lane = self._devices.lanes[work.replica.device]
         work.prepared = True
-        del lane.decoding[work.id]
+        del lane.decoding[work]
         self._devices.count_host_traffic(work)
         self._scheduler.prepared(work.id, self._now, work.prepare_s)
         self._feed_workers(lane)

@@ -215,3 +215,11 @@ def test_a_flood_of_lower_priority_takes_no_crops_from_cameras():
     rates = {"cars": Arrivals("periodic", 30, cameras=True), "flood": 400}
     results = play(models, "cars", "yolo", [Crops("resnet", CropCounts(4, "fixed"), 4)], 16, rates, seconds=2).models
     assert results["cars"].on_time_share > 0.95 and results["flood"].on_time > 150
+
+
+@pytest.mark.parametrize("priority", [1, 2], ids=["of higher priority", "of its own"])
+def test_new_images_in_the_decoders_do_not_cost_a_request_its_crops(priority):
+    harness = Harness(YOLO, RESNET, model("large", "gpu", 1, prepare=80, priority=priority), prepare_workers=1)
+    request = detect(harness, deadline=30)
+    harness.admit("large", prepared=False)
+    assert sum(job.inputs for job in harness.release(request, 1, 4)) == 4

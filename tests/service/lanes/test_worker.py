@@ -13,7 +13,7 @@ import pytest
 
 from engines.core.errors import InputError, ModelError
 from engines.core.payloads import EncodedImage, Options
-from service.lanes.handles import SharedPayloads, handle_of, pack_options
+from service.lanes.handles import SharedPayloads, crops_of, handle_of, pack_options
 from service.lanes.messages import Done, Drop, Grant, Rejected, Released, Revoke, Skipped, Starved, Stop, SubmitJob
 from service.lanes.models import LoadedModel
 from service.lanes.progress import FINISHED, JOINED, PREPARED, QUEUED, STARTED, ProgressReader, ProgressWriter
@@ -88,10 +88,13 @@ class FakeLane:
         self.now += run
 
     def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25, permitted=False, due=math.inf):
+        """A name with `crop` in it is sent as a pipeline's crop."""
         self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
         buffer = self._pool.acquire(len(name))
         buffer.view[:] = name.encode()
         handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
+        if "crop" in name:
+            handle = crops_of((*handle, 1, 1, "rgb"), [(0, 0, 1, 1)])
         self.front.send(
             SubmitJob(id, "a", handle, pack_options(Options(conf)), priority, deadline, False, permitted, due), *more
         )
@@ -273,6 +276,24 @@ def test_lower_priority_in_the_decoders_keeps_only_its_equals_waiting(lane):
     lane.hear(PREPARED, 2)
     lane.front.send(Drop(0), Drop(1), Drop(2))
     lane.hear(Skipped, 2)
+
+
+def test_a_later_stage_waits_for_no_new_image_but_for_other_later_stages(lane):
+    lane.offer(0, "slow image", priority=1)
+    assert lane.decoding["slow image"].wait(60)
+    lane.offer(1, "slow crop")
+    assert lane.decoding["slow crop"].wait(60)
+    lane.offer(2, "equal crop")
+    lane.offer(3, "equal image")
+    lane.may_end["slow image"].set()
+    lane.run(4, "urgent", RUN_S, priority=1)
+    lane.hear(Done, 4)
+    assert not lane.decoding["equal crop"].is_set() and not lane.decoding["equal image"].is_set()
+    lane.may_end["slow crop"].set()
+    lane.hear(PREPARED, 2)
+    lane.hear(PREPARED, 3)
+    lane.front.send(*map(Drop, range(4)))
+    lane.hear(Skipped, 3)
 
 
 def test_a_job_behind_another_is_announced_before_the_driver_gets_it(lane):
