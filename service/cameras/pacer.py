@@ -1,7 +1,7 @@
 """When a camera offers a frame to admission. No I/O and no clock.
 
 Admission takes what fits, in the order of arrival. Cameras keep their phases, so under overload it would refuse the
-same ones every time. Here a camera that has had more results leaves room for one that is being refused.
+same ones every time. Here a camera that has had more results leaves room for one that keeps being refused.
 """
 
 import math
@@ -9,10 +9,22 @@ from collections.abc import Collection, Iterator
 
 MOST_IN_FLIGHT = 3
 
-_MEMORY_S = 10.0  # over which results are counted
+_MEMORY_S = 10.0  # over which results and refusals are counted
 _LEAD = 1.0  # results by which a camera may be ahead
+_BEARABLE_SHARE = 0.03  # of its frames, and one more. A stall can cost that much where there is room for all
 _SILENT_PERIODS = 3.0  # a camera that has sent nothing for so long is not waited for
 _HOPELESS_S = 5.0
+
+
+class _RecentCount:
+    def __init__(self, count: float = 0.0, at: float = 0.0) -> None:
+        self._count, self._at = count, at
+
+    def add(self, now: float) -> None:
+        self._count, self._at = self.by(now) + 1, now
+
+    def by(self, now: float) -> float:
+        return self._count * math.exp(min(0.0, self._at - now) / _MEMORY_S)
 
 
 class PacerGroup:
@@ -20,7 +32,7 @@ class PacerGroup:
 
     def __init__(self) -> None:
         self.members: list[Pacer] = []
-        self.refused_at: dict[Pacer, float] = {}  # those that lately found no room beside their rivals
+        self.refused_at: dict[Pacer, float] = {}  # those that lately kept finding no room beside their rivals
 
 
 class Pacer:
@@ -36,7 +48,7 @@ class Pacer:
         self._in_flight = 0
         self._is_crowded = False  # its last frame waited and ran for longer than a period
         self._latency_s = 0.0
-        self._results = self._counted_at = 0.0
+        self._results, self._refusals = _RecentCount(), _RecentCount()
 
     def configure(self, priority: int, lanes: Collection[str]) -> None:
         self._priority, self._lanes = priority, frozenset(lanes)
@@ -47,8 +59,8 @@ class Pacer:
 
     def note_frame(self, arrived: float, period_s: float) -> None:
         if self._is_silent(arrived):  # it is owed nothing for the time that it was away
-            most = max((rival._results_by(arrived) for rival in self._rivals()), default=0.0)
-            self._results, self._counted_at = min(most, _MEMORY_S / period_s), arrived
+            most = max((rival._results.by(arrived) for rival in self._rivals()), default=0.0)
+            self._results = _RecentCount(min(most, _MEMORY_S / period_s), arrived)
         self._frame_at, self._period_s = arrived, period_s
 
     @property
@@ -64,7 +76,7 @@ class Pacer:
             elif (
                 self._competes_with(other)
                 and other._frame_at + other._period_s < now + self._latency_s
-                and other._results_by(now) + other._in_flight + _LEAD < self._results_by(now) + self._in_flight
+                and other._results.by(now) + other._in_flight + _LEAD < self._results.by(now) + self._in_flight
             ):
                 return True
         return False
@@ -75,7 +87,7 @@ class Pacer:
 
     def answered(self, now: float, latency_s: float, queue_s: float, run_s: float) -> None:
         self._in_flight -= 1
-        self._results, self._counted_at = self._results_by(now) + 1, now
+        self._results.add(now)
         self._is_crowded = queue_s + run_s / len(self._lanes) > self._period_s
         self._latency_s, self._hopeless_until = latency_s, -math.inf
 
@@ -88,14 +100,13 @@ class Pacer:
             self._hopeless_until = now + _HOPELESS_S
             self._group.refused_at.pop(self, None)
         elif now > self._hopeless_until:
-            self._group.refused_at[self] = now
+            self._refusals.add(now)
+            if self._refusals.by(now) > 1 + _BEARABLE_SHARE * _MEMORY_S / self._period_s:
+                self._group.refused_at[self] = now
 
     def failed(self) -> None:
         self._in_flight -= 1
         self._group.refused_at.pop(self, None)
-
-    def _results_by(self, now: float) -> float:
-        return self._results * math.exp(min(0.0, self._counted_at - now) / _MEMORY_S)
 
     def _is_silent(self, now: float) -> bool:
         return now - self._frame_at > _SILENT_PERIODS * self._period_s

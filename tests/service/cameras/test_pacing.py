@@ -61,6 +61,7 @@ class Played:
     priority: int = 2
     lane: str = "gpu"
     begins: float = 0.0
+    stalled: tuple[float, float] = (0.0, 0.0)  # its frames in this time are refused, whatever the load
     waiting: float | None = None
     results: list[tuple[float, float]] = field(default_factory=list)  # when, and how old
 
@@ -91,7 +92,8 @@ def play(cameras, run_s, *, host_s=0.0, yields=True, seconds=60):
             if (result and now + run_s + host_s > arrived + camera.deadline_s) or (yields and pacer.must_yield(now)):
                 continue
             pacer.offered()
-            if (end := max(now, free_at[camera.lane]) + run_s) + host_s > arrived + camera.deadline_s:
+            end = max(now, free_at[camera.lane]) + run_s
+            if end + host_s > arrived + camera.deadline_s or camera.stalled[0] <= now < camera.stalled[1]:
                 pacer.refused(now)
             else:
                 free_at[camera.lane] = end
@@ -119,6 +121,15 @@ def test_a_slow_camera_keeps_its_frames_while_the_fast_ones_lose():
 
 def test_cameras_that_fit_lose_nothing_though_their_frames_overlap():
     assert play([Played(30, 0), Played(30, 0)], 0.012, host_s=0.05) == pytest.approx([30, 30], abs=0.1)
+
+
+@pytest.mark.parametrize(("fps", "lost"), [(15, 2), (15, 5), (1, 1)])
+def test_a_brief_stall_of_one_camera_costs_the_others_no_frame(fps, lost):
+    *others, stalled = *(Played(15, number / 1000) for number in range(15)), Played(fps, 0.015)
+    stalled.stalled = 30, 30 + lost / fps
+    play([*others, stalled], 0.002, host_s=0.011)
+    assert len(stalled.results) == 60 * fps - lost
+    assert [len(each.results) for each in others] == [900] * 15
 
 
 def test_with_a_slow_model_and_a_long_deadline_no_frame_waits_behind_another():
