@@ -6,6 +6,7 @@ import ssl
 import struct
 import subprocess
 import time
+from types import SimpleNamespace
 
 import av
 import cv2
@@ -16,7 +17,7 @@ from service.cameras.decoder_check import DecodedClip, bgr_of
 from service.cameras.decoding import decode_all
 from service.cameras.feed import source_spec
 from service.cameras.messages import SourceFault
-from service.cameras.packets import Arrival
+from service.cameras.packets import Arrival, PacketSource
 from service.cameras.snapshots import encode_jpeg
 from service.config.cameras import CameraConfig
 from service.tools.doctor.selftest.decoding import try_decoder
@@ -97,6 +98,13 @@ def test_a_file_plays_at_its_own_speed_and_loops(decoder, tmp_path):
     path, began = write_clip(tmp_path / "clip.mp4", PICTURES, fps=100), time.monotonic()
     assert shown(DecodedClip(spec_of(path, loop=True, decoder=decoder), 25)) == [each % 10 for each in range(25)]
     assert time.monotonic() - began > 0.24
+
+
+def test_files_that_start_together_send_at_different_phases(tmp_path, monkeypatch):
+    monkeypatch.setattr("service.cameras.packets.time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None))
+    spec = spec_of(write_clip(tmp_path / "clip.mp4", PICTURES[:2], fps=10))
+    firsts = [next(iter(PacketSource(spec))).at for _ in range(30)]
+    assert 0.05 < max(firsts) - min(firsts) < 0.1
 
 
 def test_frames_follow_a_change_of_size_and_are_scaled_down_to_max_width(decoder, tmp_path):
