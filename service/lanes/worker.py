@@ -43,7 +43,7 @@ Returned = TypeVar("Returned")
 
 # For this share of a run, the device's thread is free for other work before it must block in the driver.
 _FREE_SHARE: Final = 0.7
-_MOST_PRIORITIES_DECODING: Final = 4  # with all of their decoders at once
+_MOST_PRIORITIES_DECODING: Final = 4  # with all of their decoders at once, and as many threads for later stages
 
 
 class Worker:
@@ -73,7 +73,7 @@ class Worker:
         self._pass_on: Callable[[object], None] = lambda message: None
         self._stopping = False
         self._host_threads: list[threading.Thread] = []
-        self._most_host_threads = _MOST_PRIORITIES_DECODING * decoders + 1
+        self._most_host_threads = _MOST_PRIORITIES_DECODING * 2 * decoders + 1
         # More than are decoding, so that large images never keep a finished frame or a higher priority waiting.
         self._spare_host_threads = 1 + decoders // 4
 

@@ -1,5 +1,6 @@
 """The lane's threads around a fake engine, a fake clock and a decoder that waits until it is told to end."""
 
+import itertools
 import math
 import os
 import queue
@@ -294,6 +295,16 @@ def test_a_later_stage_waits_for_no_new_image_but_for_other_later_stages(lane):
     lane.hear(PREPARED, 3)
     lane.front.send(*map(Drop, range(4)))
     lane.hear(Skipped, 3)
+
+
+def test_the_images_and_crops_of_three_priorities_leave_a_thread_for_a_higher_one(lane):
+    for id, (priority, kind) in enumerate(itertools.product((4, 3, 2), ("image", "crop"))):
+        lane.offer(id, name := f"slow {kind} {priority}", priority=priority)
+        assert lane.decoding[name].wait(60)
+    lane.run(6, "urgent", RUN_S, priority=1)
+    lane.hear(Done, 6)
+    lane.front.send(*map(Drop, range(6)))
+    lane.hear(Skipped, 5)
 
 
 def test_a_job_behind_another_is_announced_before_the_driver_gets_it(lane):
