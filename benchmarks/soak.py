@@ -2,8 +2,9 @@
 
     python -m benchmarks.soak [--requests 100000]
 
-The embedded detector on two stand-in DLA cores and the stand-in GPU, all replaying. It fails unless every request gets
-exactly one answer, each with its own id and its own image's boxes, and memory and open files stay flat.
+The embedded detector on two stand-in DLA cores and the stand-in GPU, all replaying, and a pipeline whose crops go to
+models in segments and in batches. It fails unless every request gets exactly one answer, each with its own id and its
+own image's boxes and crops, and memory and open files stay flat.
 """
 
 import argparse
@@ -14,10 +15,12 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import httptools
 import uvloop
@@ -25,7 +28,9 @@ import uvloop
 from benchmarks.clients import Message, post
 from benchmarks.common import machine, open_files, print_checks, resident_mb
 from benchmarks.replaying import CACHE
+from tests import graphs
 from tests.scenes import distinct_pictures, shapes_table
+from tests.segmented import segmented_classifier
 from tests.servers import Server, descendants, eventually, serving
 
 CLIENTS = 16
@@ -44,6 +49,23 @@ class Probe:
     expected: list = field(default_factory=list)  # the content of each device's answer, taken before the load
 
 
+def make_config(folder: Path) -> str:
+    split, whole = str(segmented_classifier(folder / "split.onnx")), str(graphs.classifier(folder / "whole.onnx"))
+    crop_models = {
+        "cpu between": ("dla", {"path": split}),
+        "gpu between": ("dla", {"path": split, "unsupported_on": "gpu"}),
+        "batched": ("gpu", {"path": whole}),
+    }
+    tables = [shapes_table(device, device, deadline_ms=2000) for device in ("dla", "gpu")]
+    tables += [shapes_table(name, device, deadline_ms=2000, **keys) for name, (device, keys) in crop_models.items()]
+    crops = ", ".join(f'{{ model = "{name}", max_count = 2 }}' for name in crop_models)
+    return "".join(tables) + f'[pipelines.stages]\ndetector = "dla"\ndeadline_ms = 2000\ncrops = [{crops}]\n'
+
+
+def is_shed(status: int, answer: dict) -> bool:
+    return status in SHED or any(answer.get("crops_left_out", {}).values())
+
+
 def make_cases() -> list[Probe]:
     def detections(answer: dict) -> object:
         return answer["detections"]
@@ -60,6 +82,7 @@ def make_cases() -> list[Probe]:
         cases += [
             *[Probe("raw", post(native, picture), 200, detections)] * 3,
             Probe("tight deadline", post(f"{native}?deadline_ms=25", picture), 200, detections),
+            Probe("pipeline", post("/v1/models/stages/infer", picture), 200, detections),
             Probe("form", post(native, form), 200, detections),
             Probe("base64", post(native, json.dumps({"image": text}).encode()), 200, detections),
             Probe("KServe", post(f"/v2/models/{model}/infer", tensors.encode()), 200, lambda answer: answer["outputs"]),
@@ -117,7 +140,7 @@ async def soak(server: Server, requests: int) -> tuple[Counter, list[str], list[
 
     first = await connect()
     for case in cases:
-        while (reply := await first.ask(case.message, 0))[0] in SHED:  # a deadline, while outputs are being recorded
+        while is_shed(*(reply := await first.ask(case.message, 0))):  # a deadline, while outputs are being recorded
             await asyncio.sleep(0.05)
         assert reply[0] == case.status, reply
         case.expected.append(case.content(reply[1]))
@@ -137,7 +160,8 @@ async def soak(server: Server, requests: int) -> tuple[Counter, list[str], list[
                     leaver.writer.close()
                 status, answer = await connection.ask(case.message, number)
                 tally[status] += 1
-                if status in SHED:
+                tally["pipelines"] += case.kind == "pipeline" and not is_shed(status, answer)
+                if is_shed(status, answer):
                     await asyncio.sleep(0.01)
                 elif (status, case.content(answer)) != (case.status, case.expected[0]):
                     wrong.append(f"{number} ({case.kind}): {status} {answer}")
@@ -184,14 +208,13 @@ def main() -> int:
         "STANDIN_GPU_REPLAY_MS": 1,
         "STANDIN_DLA_RECORDINGS": CACHE / "recordings",
     }
-    config = shapes_table("dla", "dla", deadline_ms=2000) + shapes_table("gpu", "gpu", deadline_ms=2000)
     began = time.monotonic()
-    with serving(config=config, jetson=True, env=env) as server:
+    with tempfile.TemporaryDirectory() as name, serving(config=make_config(Path(name)), jetson=True, env=env) as server:
         tally, wrong, readings = uvloop.run(asyncio.wait_for(soak(server, requests), MOST_SECONDS))
         ended_well = server.stop() == 0 and "Traceback" not in server.log
-    kills = tally.pop("kills", 0)
+    kills, pipelines = tally.pop("kills", 0), tally.pop("pipelines", 0)
     print(f"{machine()}; replaying stand-ins; {time.monotonic() - began:.0f} s, {kills} lanes killed")
-    print(f"Answers by status: {dict(sorted(tally.items()))}")
+    print(f"Answers by status: {dict(sorted(tally.items()))}; {pipelines} were the pipeline's, with all their crops")
     for name in readings[0]:
         print(f"{name:>15} after each tenth: {' '.join(f'{reading[name]:.0f}' for reading in readings)}")
 
@@ -202,6 +225,7 @@ def main() -> int:
         f"all {requests} answered once": tally.total() == requests,
         f"none wrong or crossed {wrong[:3] or ''}": not wrong,
         "most good requests served": tally[200] > requests * 0.4,
+        "the pipeline served": pipelines > requests * 0.02,
         "memory flat": max(growth("front MB"), growth("DLA lane MB")) < MOST_GROWTH_MB,
         "open files and processes flat": max(map(growth, ("front files", "DLA lane files", "children"))) <= 0,
         "no traceback, and exit status 0": ended_well,
