@@ -99,9 +99,9 @@ class Judge:
         return booking
 
     def displaces_any(self, job: Job) -> bool:
-        """The highest priority does, while it is seldom refused. In overload it would break promises for nothing."""
+        """A `min_rate` does. So does the highest priority, except in overload, where it would gain nothing."""
         outranked = any(GUARANTEED < stream.priority < job.priority for stream in self._state.streams.values())
-        return not outranked and job.stream.refused_share < _SELDOM_REFUSED
+        return job.priority == GUARANTEED or (not outranked and job.stream.refused_share < _SELDOM_REFUSED)
 
     def _fit_at(
         self, job: Job, rivals: Rivals, timetable: Timetable, place: int, displacer: Displacer, now: float

@@ -8,6 +8,7 @@ from service.admission.forecast import play, play_alone
 from service.admission.jobs import Job
 from service.admission.queues import LaneQueue
 from service.admission.state import SchedulerState
+from service.admission.streams import GUARANTEED
 
 _MOST_HOLDS: Final = 6  # that one change may add
 _DEEP: Final = 24  # jobs: from here on it pays to look for room before playing the lanes together
@@ -17,14 +18,14 @@ _INSTANT_S: Final = 1e-6
 class Displacer:
     """The priority for whose sake jobs that give way may be late. With `of_any`, so may all of lower priority.
 
-    A later stage is spared that, since the work of the earlier ones would be lost with it.
+    A later stage is spared that except for a `min_rate`, since the work of the earlier ones would be lost with it.
     """
 
     def __init__(self, priority: float, of_any: bool = False) -> None:
         self._priority, self._of_any = priority, of_any
 
     def displaces(self, job: Job) -> bool:
-        if self._of_any and not job.is_later_stage:
+        if self._of_any and (self._priority == GUARANTEED or not job.is_later_stage):
             return job.priority > self._priority
         return job.gives_way_to(self._priority)
 

@@ -36,6 +36,17 @@ def test_with_pipelines_admitted_requests_are_on_time_and_nearly_all_have_their_
 
 
 @pytest.mark.parametrize(
+    ("seed", "least"), [(70595, 0.98), (70433, 0.8)], ids=["with room for all", "refused now and then"]
+)
+def test_a_min_rate_holds_against_the_later_stages_of_lower_priority(seed, least):
+    world = shortened(staged_workload(seed))
+    top = next(route for route in world.routes.values() if route.priority == 1)
+    rate = world.arrivals[top.name].per_second * world.arrivals[top.name].streams
+    models = [replace(each, min_rate=rate) if each.name == top.model else each for each in world.models]
+    assert score(replace(world, models=models), "contention").top > least
+
+
+@pytest.mark.parametrize(
     ("policy", "theirs", "beaten"),
     [
         ("turns", (0.92, 0), True),
