@@ -19,8 +19,11 @@ class Decaying:
             self._at = at
         self._sum += amount
 
+    def total(self, now: float) -> float:
+        return self._sum * math.exp(min(0.0, self._at - now) / self._constant_s)
+
     def rate(self, now: float) -> float:
-        return self._sum * math.exp(min(0.0, self._at - now) / self._constant_s) / self._constant_s
+        return self.total(now) / self._constant_s
 
 
 class RunningMean:

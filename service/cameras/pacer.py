@@ -7,6 +7,8 @@ same ones every time. Here a camera that has had more results leaves room for on
 import math
 from collections.abc import Collection, Iterator
 
+from service.admission.rates import Decaying
+
 MOST_IN_FLIGHT = 3
 
 _MEMORY_S = 10.0  # over which results and refusals are counted
@@ -14,17 +16,6 @@ _LEAD = 1.0  # results by which a camera may be ahead
 _BEARABLE_SHARE = 0.03  # of its frames, and one more. A stall can cost that much where there is room for all
 _SILENT_PERIODS = 3.0  # a camera that has sent nothing for so long is not waited for
 _HOPELESS_S = 5.0
-
-
-class _RecentCount:
-    def __init__(self, count: float = 0.0, at: float = 0.0) -> None:
-        self._count, self._at = count, at
-
-    def add(self, now: float) -> None:
-        self._count, self._at = self.by(now) + 1, now
-
-    def by(self, now: float) -> float:
-        return self._count * math.exp(min(0.0, self._at - now) / _MEMORY_S)
 
 
 class PacerGroup:
@@ -48,7 +39,7 @@ class Pacer:
         self._in_flight = 0
         self._is_crowded = False  # its last frame waited and ran for longer than a period
         self._latency_s = 0.0
-        self._results, self._refusals = _RecentCount(), _RecentCount()
+        self._results, self._refusals = Decaying(_MEMORY_S), Decaying(_MEMORY_S)
 
     def configure(self, priority: int, lanes: Collection[str]) -> None:
         self._priority, self._lanes = priority, frozenset(lanes)
@@ -59,8 +50,9 @@ class Pacer:
 
     def note_frame(self, arrived: float, period_s: float) -> None:
         if self._is_silent(arrived):  # it is owed nothing for the time that it was away
-            most = max((rival._results.by(arrived) for rival in self._rivals()), default=0.0)
-            self._results = _RecentCount(min(most, _MEMORY_S / period_s), arrived)
+            most = max((rival._results.total(arrived) for rival in self._rivals()), default=0.0)
+            self._results = Decaying(_MEMORY_S)
+            self._results.add(min(most, _MEMORY_S / period_s), arrived)
         self._frame_at, self._period_s = arrived, period_s
 
     @property
@@ -76,7 +68,7 @@ class Pacer:
             elif (
                 self._competes_with(other)
                 and other._frame_at + other._period_s < now + self._latency_s
-                and other._results.by(now) + other._in_flight + _LEAD < self._results.by(now) + self._in_flight
+                and other._results.total(now) + other._in_flight + _LEAD < self._results.total(now) + self._in_flight
             ):
                 return True
         return False
@@ -87,7 +79,7 @@ class Pacer:
 
     def answered(self, now: float, latency_s: float, queue_s: float, run_s: float) -> None:
         self._in_flight -= 1
-        self._results.add(now)
+        self._results.add(1, now)
         self._is_crowded = queue_s + run_s / len(self._lanes) > self._period_s
         self._latency_s, self._hopeless_until = latency_s, -math.inf
 
@@ -100,8 +92,8 @@ class Pacer:
             self._hopeless_until = now + _HOPELESS_S
             self._group.refused_at.pop(self, None)
         elif now > self._hopeless_until:
-            self._refusals.add(now)
-            if self._refusals.by(now) > 1 + _BEARABLE_SHARE * _MEMORY_S / self._period_s:
+            self._refusals.add(1, now)
+            if self._refusals.total(now) > 1 + _BEARABLE_SHARE * _MEMORY_S / self._period_s:
                 self._group.refused_at[self] = now
 
     def failed(self) -> None:
