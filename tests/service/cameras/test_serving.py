@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from service.models.defaults.embedded import SHAPES_CLIP
 from tests import graphs
 from tests.boxes import match_boxes
 from tests.cameras import (
@@ -76,6 +75,12 @@ def site(running):
     running.use()
     eventually(lambda: set(descendants(pid)) <= children, what="the end of the cameras' processes")
     assert "Traceback" not in running.server.log
+
+
+@pytest.fixture(scope="module")
+def still(tmp_path_factory):
+    """For a check of an event's objects, since timing decides which frame it is of."""
+    return write_clip(tmp_path_factory.mktemp("still") / "still.mp4", [picture(0)] * 5)
 
 
 def loaded_with(modules):
@@ -178,15 +183,15 @@ def test_a_size_may_change_within_a_stream(site):
         assert cameras_of(site.server)["web"]["reconnections"] == 0
 
 
-def test_a_reload_touches_only_the_cameras_that_change(site, clips):
-    def table(name, codec="h264", **keys):
-        return camera_table(name, clips[codec], loop=True, fps=4, **keys)
+def test_a_reload_touches_only_the_cameras_that_change(site, clips, still):
+    def table(name, clip=still, **keys):
+        return camera_table(name, clip, loop=True, fps=4, **keys)
 
     site.use(table("tuned"), table("moved"), table("gone"))
     before = {name: site.wait_for(name, is_streaming) for name in ("tuned", "moved", "gone")}
     with closing(events_of(site.server, "gone")) as events:
         next(events)
-        tables = table("tuned", model="second", classes=["square"]), table("moved", "h265")
+        tables = table("tuned", model="second", classes=["square"]), table("moved", clips["h265"])
         answer = site.use(*tables)
         list(events)  # which ends
     assert answer["cameras"] == {"added": [], "changed": ["tuned", "moved"], "removed": ["gone"], "unchanged": []}
@@ -211,14 +216,13 @@ def test_a_reload_touches_only_the_cameras_that_change(site, clips):
     assert site.server.http.get("/v2/models/third").status_code == 404
 
 
-def test_a_tracks_crop_is_looked_at_once_and_then_remembered(site, tmp_path):
-    clip = write_clip(tmp_path / "still.mp4", [picture(0)] * 5)
+def test_a_tracks_crop_is_looked_at_once_and_then_remembered(site, still, tmp_path):
     models = shapes_table("kind", "cpu", path=str(graphs.classifier(tmp_path / "kind.onnx")))
     pipeline = '[pipelines.both]\ndetector = "shapes"\ncrops = [{ model = "kind", classes = ["square"] }]\n'
-    reply = site.reload(models, camera_table("gate", clip, model="kind", track=True))
+    reply = site.reload(models, camera_table("gate", still, model="kind", track=True))
     assert_error(reply, 409, "reload_failed", "kind finds no boxes to track")
     keys = {"loop": True, "fps": 5, "model": "both"}
-    tables = camera_table("gate", clip, track=True, reclassify_s=600, **keys), camera_table("plain", clip, **keys)
+    tables = camera_table("gate", still, track=True, reclassify_s=600, **keys), camera_table("plain", still, **keys)
     assert site.use(models, pipeline, *tables)["pipelines"]["added"] == ["both"]
     tracked, plain = (
         next(each for each in site.events(name, 4)[-1]["detections"] if "crops" in each) for name in ("gate", "plain")
@@ -252,7 +256,7 @@ def test_a_csi_camera(site, gstreamer):
     eventually(lambda: "The camera absent printed: Error generated" in site.server.log)
 
 
-def test_no_password_shows_anywhere(rtsp, clips, tmp_path):
+def test_no_password_shows_anywhere(rtsp, clips, still, tmp_path):
     """Also where a library prints all that it is given."""
     wrong, address = "wr0ng/pass word", rtsp.removeprefix("rtsp://")
     (tmp_path / "sitecustomize.py").write_text(
@@ -265,7 +269,7 @@ def test_no_password_shows_anywhere(rtsp, clips, tmp_path):
         "    av.open = chatty\n"
     )
     config = shapes_table("shapes", "cpu") + camera_table("wrong", f"{rtsp}/locked", user=USER, password=wrong)
-    flags = "--camera", f"gate=rtsp://{USER}:{quote(PASSWORD)}@{address}/locked", f"--camera=clip={SHAPES_CLIP}"
+    flags = "--camera", f"gate=rtsp://{USER}:{quote(PASSWORD)}@{address}/locked", f"--camera=clip={still}"
     with ExitStack() as stack:
         stack.enter_context(Publisher(clips["h264"], f"{rtsp}/locked"))
         server = stack.enter_context(serving(*flags, config=config, env={"PYTHONPATH": tmp_path}))
