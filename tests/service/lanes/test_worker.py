@@ -43,7 +43,7 @@ class FakeLane:
         self.is_in_driver = threading.Event()
         self.decoding = defaultdict(threading.Event)
         self.may_end = defaultdict(threading.Event)
-        self.submitted, self.errors, self.heard = [], {}, []
+        self.offered, self.submitted, self.errors, self.heard = [], [], {}, []
         self.wake_ups, self.finished_by_device = 0, []
         self.model = LoadedModel(
             None, self, self, [[None] for _ in range(4 * max_batch)], run_s=RUN_S, max_batch=max_batch
@@ -91,6 +91,7 @@ class FakeLane:
     def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25, permitted=False, due=math.inf):
         """A name with `crop` in it is sent as a pipeline's crop."""
         self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
+        self.offered.append(id)
         buffer = self._pool.acquire(len(name))
         buffer.view[:] = name.encode()
         handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
@@ -106,7 +107,10 @@ class FakeLane:
         self.offer(id, name, Grant(id), **options)
 
     def hear(self, kind, id):
-        while not (found := [each for each in self.heard if kind_of(each) == kind and each.id == id]):
+        return self.hear_any((kind,), id)
+
+    def hear_any(self, kinds, id):
+        while not (found := [each for each in self.heard if kind_of(each) in kinds and each.id == id]):
             readable = select.select([self._sockets[0], self._progress.fd], [], [], 60)[0]
             assert readable
             said = list(self._decoder.feed(self._sockets[0].recv(1 << 16))) if self._sockets[0] in readable else []
@@ -120,6 +124,8 @@ class FakeLane:
     def close(self):
         for event in self.may_end.values():
             event.set()
+        for id in self.offered:  # a lane that is stopped finishes no more jobs, and their slots would look lost
+            self.hear_any((Done, Rejected, Skipped), id)
         self.front.send(Stop())
         self._thread.join(60)
         assert len(self.model.free_slots) == 4 * self.max_batch
