@@ -158,8 +158,7 @@ def test_the_buffer_of_a_client_that_left_is_not_given_away_under_its_lane(serve
             eventually(lambda: server.lanes()["dla:0"]["queue_depth"] == 1)
         eventually(lambda: server.counts("bulk")["abandoned"] > abandoned)
         assert_error(server.infer("camera", bytes(len(marked))), 415, "unsupported_image")
-        with memory.open("rb") as file:
-            assert marked in file.read(8 << 20)
+        assert memory.read_bytes().count(marked) == 1
     assert server.infer("bulk", other).status_code == 200
 
 
