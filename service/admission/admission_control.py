@@ -68,6 +68,7 @@ class AdmissionControl(Admitter):
                 stream.price_on(job.cost).add(each.price.to_higher)
         if feasible:
             stream.count(refused=isinstance(best.answer, Refusal))
+            stream.count_loss(best.obstacle)
         if not isinstance(best.answer, Refusal):
             if best.is_probe:
                 self._judge.probes.spend(best.answer.job, now)

@@ -19,7 +19,7 @@ from service.admission.rivals import Rivals
 from service.admission.setbacks import Setbacks
 from service.admission.staged import StagedJob
 from service.admission.state import SchedulerState
-from service.admission.streams import GUARANTEED
+from service.admission.streams import GUARANTEED, RequestStream
 from service.admission.timetable import NOBODY, Displacer, Timetable
 from service.admission.tracker import SAMPLE_INTERVAL_S
 
@@ -29,6 +29,8 @@ _SELDOM_REFUSED: Final = 0.03
 
 class Verdict:
     """On one replica."""
+
+    obstacle: RequestStream | None = None  # the family of lower priority for whose sake it is refused
 
     def __init__(
         self, answer: Booking | Refusal, price: Price | None = None, displaces: bool = False, is_probe: bool = False
@@ -88,6 +90,7 @@ class Judge:
             if not isinstance(verdict.answer, Refusal):
                 return verdict
             first = first or verdict
+            first.obstacle = verdict.obstacle or first.obstacle
         assert first is not None
         return first
 
@@ -100,8 +103,19 @@ class Judge:
 
     def displaces_any(self, job: Job) -> bool:
         """A `min_rate` does. So does the highest priority, except in overload, where it would gain nothing."""
-        outranked = any(GUARANTEED < stream.priority < job.priority for stream in self._state.streams.values())
-        return job.priority == GUARANTEED or (not outranked and job.stream.refused_share < _SELDOM_REFUSED)
+        return job.priority == GUARANTEED or (job.stream.refused_share < _SELDOM_REFUSED and self._is_highest(job))
+
+    def _is_highest(self, job: Job) -> bool:
+        return not any(GUARANTEED < stream.priority < job.priority for stream in self._state.streams.values())
+
+    def _refuse_for(self, late: Job, job: Job, timetable: Timetable) -> Verdict:
+        """Behind others of its own family it is no loss: a later one would take its place."""
+        verdict = Verdict(refusals.harms(job, late))
+        if late.priority > job.priority and not late.gives_way and self._is_highest(job):
+            family = job.stream.family
+            if not any(other.stream.family is family and other.id != job.id for other in timetable.jobs()):
+                verdict.obstacle = late.stream.family
+        return verdict
 
     def _fit_at(
         self, job: Job, rivals: Rivals, timetable: Timetable, place: int, displacer: Displacer, now: float
@@ -127,7 +141,7 @@ class Judge:
         if late := timetable.insert(job, place, latest_end, displacer):
             timetable.withdraw(place)
             if late is not job:
-                return Verdict(refusals.harms(job, late))
+                return self._refuse_for(late, job, timetable)
             if timetable.has_one_lane:  # so only its own queue's holds can have delayed it
                 return Verdict(refusals.too_late(job, place))
             return Verdict(refusals.slowed(job, alone_end))
@@ -142,6 +156,8 @@ class Judge:
             job.gives_way = not price.misses_a_gap
             if price.gap_at > job.start:
                 holds[job] = price.gap_at
+        if victim := rivals.obstructed_by(job):
+            return Verdict(refusals.too_costly(job, victim, crowded=True, now=now), price)
         return Verdict(Booking(job, among_waiting, holds), price, displacer is not NOBODY)
 
 

@@ -45,9 +45,14 @@ def is_worth(price: Price, job: Job, own: Demand | None, now: float) -> bool:
         if own
         else 0.0
     )
-    if own and not job.lane.depth:
+    if own and _has_lane_to_itself(job):
         displaces *= own.fulfilled  # or each request would leave the idle lane to the next
     return _CROWDING_WEIGHT * price.crowding <= (1 - price.run) * max(0.0, 1 - displaces) + _NEGLIGIBLE
+
+
+def _has_lane_to_itself(job: Job) -> bool:
+    """While a request is fitted, its earlier stages stand in their queues under its id."""
+    return not job.lane.depth or (job.is_room and all(other.id == job.id for other in job.lane.jobs()))
 
 
 def least_price(job: Job, rivals: Rivals, now: float) -> Price:

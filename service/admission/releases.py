@@ -107,7 +107,7 @@ class Release:
         return best
 
     def _fit(self, job: StagedJob, now: float) -> Verdict:
-        """With no price, which was paid at admission. Only what was promised then may displace lower priority."""
+        """With no price, which was paid at admission. Only what was promised then may displace or obstruct others."""
         lane, room = job.lane, self._room
         is_promised = room is not None and job.run.inputs <= room.run.inputs
         lane.forecast_preparation(job, now)
@@ -128,8 +128,10 @@ class Release:
                 continue
             if timetable.insert(job, place, latest_end, displacer) is None:
                 job.leave_time_for_later_stages()
-                job.gives_way = self._outlook.rivals(job, now).can_be_given_way(job, now)
-                return Verdict(Booking(job, place - committed, timetable.withdraw(place)))
+                rivals = self._outlook.rivals(job, now)
+                job.gives_way = rivals.can_be_given_way(job, now)
+                if is_promised or not rivals.obstructed_by(job):
+                    return Verdict(Booking(job, place - committed, timetable.withdraw(place)))
             timetable.withdraw(place)
         return _NO_PLACE
 

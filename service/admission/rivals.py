@@ -11,7 +11,7 @@ from service.admission.queues import LaneQueue
 from service.admission.rhythms import Rhythm
 from service.admission.streams import GUARANTEED, RequestStream
 
-_TOLERATED_LOSS: Final = 0.012  # of the highest priority's requests, as forecast, to a stream of lower priority
+_TOLERATED_LOSS: Final = 0.012  # of the highest priority's requests, to a stream of lower priority
 _MIDDLE_WORTH: Final = 2.0  # a request of a priority that is not the highest, in those of a lower one
 _RESERVE_DEVIATIONS: Final = 2.0
 
@@ -81,6 +81,14 @@ class Rivals:
         return job.priority != GUARANTEED and job.due - job.end >= self._reserve_s(
             max(0.0, job.end - max(now, job.arrived))
         )
+
+    def obstructed_by(self, job: Job) -> Demand | None:
+        """If the job would keep its place: a rival that has really lost more than it tolerates to such jobs."""
+        if not job.gives_way:
+            for rival in self.all:
+                if rival.demand.stream.family.lost_to.get(job.stream.family, 0.0) > _TOLERATED_LOSS:
+                    return rival.demand
+        return None
 
     def _reserve_s(self, span_s: float) -> float:
         """What a job that is forecast to end in `span_s` would lose by letting their coming requests go first."""

@@ -16,6 +16,8 @@ _STREAM_LIFE_S: Final = 2.0
 _FIRST_SPAN_S: Final = 0.25  # a new stream's rate is taken over its deadline at least, or over this
 _SHORTEST_SILENCE_S: Final = 0.05
 _STANDING_DEADLINES: Final = 3  # a queue that has not drained for so long is a standing one
+_LOSS_MEMORY: Final = 64  # requests
+_FORGOTTEN_SHARE: Final = 0.001
 
 
 class ArrivalPattern:
@@ -66,6 +68,8 @@ class RequestStream:
         self.times: deque[float] = deque(maxlen=_REMEMBERED)
         self.beats: list[Beat] = []  # of its cameras, where their periods are told
         self.refused_share = 0.0
+        # The shares of its requests that were refused for the sake of each family of lower priority.
+        self.lost_to: dict[RequestStream, float] = {}
         self._refused_at = -math.inf
         self.allowance = Bucket(2 * costs[0].single.typical_s)  # device time that it may use whatever its equals lose
         self.allowance.tokens /= 2
@@ -112,6 +116,14 @@ class RequestStream:
         self.refused_share += (refused - self.refused_share) / 32
         if refused:
             self._refused_at = self.times[-1]
+
+    def count_loss(self, obstacle: "RequestStream | None") -> None:
+        """For each request of its family."""
+        if self.lost_to:
+            kept = 1 - 1 / _LOSS_MEMORY
+            self.lost_to = {each: kept * share for each, share in self.lost_to.items() if share > _FORGOTTEN_SHARE}
+        if obstacle is not None:
+            self.lost_to[obstacle] = self.lost_to.get(obstacle, 0.0) + 1 / _LOSS_MEMORY
 
     def count_reach(self, *, reached: bool) -> None:
         self.reach += (reached - self.reach) / 32

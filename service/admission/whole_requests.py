@@ -48,6 +48,7 @@ class WholeRequests:
             stream.count_reach(reached=refuser is None or refuser is stream)
             if refuser is None or refuser is stream:
                 stream.count(refused=refuser is stream)
+        streams[0].count_loss(best.verdicts[-1].obstacle)
         return self._accept(best, request)
 
     def _append(self, outline: Outline, now: float) -> Attempt | None:

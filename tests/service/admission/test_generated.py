@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from service.tools.simulator.simulation import simulate
 from tests.workloads import BASELINES, Score, score, shortfalls, staged_workload, workload
 
 
@@ -44,6 +45,29 @@ def test_a_min_rate_holds_against_the_later_stages_of_lower_priority(seed, least
     rate = world.arrivals[top.name].per_second * world.arrivals[top.name].streams
     models = [replace(each, min_rate=rate) if each.name == top.model else each for each in world.models]
     assert score(replace(world, models=models), "contention").top > least
+
+
+@pytest.mark.parametrize(
+    ("seed", "least"),
+    [(70185, 0.65), (70525, 0.8), (70209, 0.92), (70320, 0.68)],
+    ids=["on both lanes", "on its own lane", "by memory bandwidth", "with crowds of crops"],
+)
+def test_lower_priority_that_cannot_give_way_does_not_keep_the_highest_out(seed, least):
+    """No admitted request pays for it, and lower priority is still served."""
+    ours = score(staged_workload(seed), "contention")
+    assert ours.top > least
+    assert ours.late <= 0.002 * ours.admitted and ours.rest > 100
+
+
+def test_a_longer_deadline_lets_such_lower_priority_back_in():
+    world = shortened(staged_workload(70209))
+    patient = [replace(each, deadline_s=each.deadline_s * (1 if each.priority == 1 else 4)) for each in world.staged]
+    before, after = score(world, "contention"), score(replace(world, staged=patient), "contention")
+    assert after.rest > 2 * before.rest and after.top > 0.92
+
+
+def test_an_overloaded_pipeline_with_two_stages_on_a_lane_does_not_refuse_all_of_itself():
+    assert simulate(staged_workload(70619)).models["a"].on_time > 40
 
 
 @pytest.mark.parametrize(
