@@ -1,6 +1,6 @@
 """The default policy against the simpler ones, over random workloads. Everything here is simulated.
 
-python -m benchmarks.generated_admission [--pipelines] [--first-seed 40000] [--workloads 1000]
+python -m benchmarks.generated_admission [--pipelines] [--first-seed 80000] [--workloads 1000]
 """
 
 import argparse
@@ -36,7 +36,7 @@ def print_summary(title: str, results: list[dict[str, Score]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=40_000, help="lower seeds have been looked at while tuning")
+    parser.add_argument("--first-seed", type=int, default=80_000, help="lower seeds have been looked at while tuning")
     parser.add_argument("--workloads", type=int, default=1000)
     parser.add_argument("--pipelines", action="store_true", help="with pipelines, segments, batches and told cameras")
     parser.add_argument("--processes", type=int, help="by default one for each core")

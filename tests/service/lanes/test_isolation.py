@@ -78,12 +78,13 @@ def restarted(server, device, before):
 
 
 def test_images_that_only_wait_do_not_count_as_decoded(server):
+    refused = server.counts("bulk")["refusals"].get("memory")
     with ExitStack() as stack:
         for _ in range(30):
             stack.enter_context(send(server, b"bulk", LARGE))
         eventually(lambda: server.lanes()["dla:0"]["queue_depth"] >= 20)
         assert_found_the_scene(server.infer("camera", PICTURE))
-    assert "memory" not in server.counts("bulk")["refusals"]
+    assert server.counts("bulk")["refusals"].get("memory") == refused
 
 
 def test_lower_priority_gives_its_memory_to_higher(server):
