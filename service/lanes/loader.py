@@ -26,6 +26,7 @@ class Loader:
     def __init__(self, models: LoadedModels, worker: Worker, channel: Channel) -> None:
         self._models = models
         self._worker = worker
+        self._between_jobs = worker.device.between_jobs
         self._channel = channel
         self.orders: queue.SimpleQueue[object] = queue.SimpleQueue()
         threading.Thread(target=self._serve, daemon=True).start()
@@ -34,7 +35,7 @@ class Loader:
         while True:
             order = self.orders.get()
             if isinstance(order, Measure):
-                self._channel.send(self._worker.device.between_jobs(self._measure_all))
+                self._channel.send(self._between_jobs(self._measure_all))
             elif isinstance(order, Load):
                 self._channel.send(self._load(order.models))
             elif isinstance(order, Unload):
@@ -51,7 +52,7 @@ class Loader:
         times = {}
         for each in wanted:
             try:
-                model = self._models.load(each, self._worker.device.between_jobs)
+                model = self._models.load(each, self._between_jobs)
                 times[each.key] = model.times or self._time(model)
             except Exception as error:
                 if isinstance(error, DeviceFault) and each.key in self._models.by_key:
@@ -66,15 +67,13 @@ class Loader:
         """Each run has the device to itself, and jobs go on between the runs."""
         runs: list[StageTimes] = []
         spent_s = 0.0
-        self._models.on_engines_thread(
-            lambda: model.measure(most_runs=1), self._worker.device.between_jobs
-        )  # a slow one
+        self._models.on_engines_thread(lambda: model.measure(most_runs=1), self._between_jobs)  # a slow one
         while len(runs) < _MOST_TIMED_RUNS and spent_s < _TIMING_BUDGET_S:
-            runs.append(run := self._worker.device.between_jobs(lambda: model.measure(most_runs=1)))
+            runs.append(run := self._between_jobs(lambda: model.measure(most_runs=1)))
             spent_s += (taken_s := run.total_s)
             time.sleep(min(taken_s, _TIMING_BUDGET_S) * (1 / _TIMING_SHARE - 1))
         model.adopt(median_times(runs))
-        return self._worker.device.between_jobs(model.measure_batches)
+        return self._between_jobs(model.measure_batches)
 
     def _unload(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -84,5 +83,5 @@ class Loader:
             while self._models.is_last_of_engine(model) and len(model.free_slots) < len(model.engine.slots):
                 time.sleep(_POLL_S)
             self._worker.forget(model)
-            self._models.unload(key, self._worker.device.between_jobs)
+            self._models.unload(key, self._between_jobs)
         release_freed_memory()  # on a Jetson the GPU and the DLA need the same DRAM
