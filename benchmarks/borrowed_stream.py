@@ -1,5 +1,6 @@
 """The product's GPU engine on a stream that its caller lends, such as a green context's."""
 
+from contextlib import ExitStack, closing
 from typing import Any
 
 from engines.core.plan import Artifact
@@ -21,8 +22,11 @@ class BorrowingEngine(GpuEngine):
         for _ in range(self.runs):
             super()._launch(station, count)
 
-    def _open_stream(self) -> Any:
-        return super()._open_stream() if self._borrowed is None else BorrowedStream(int(self._borrowed))
+    def _open_streams(self, cleanup: ExitStack) -> Any:
+        if self._borrowed is None:
+            return super()._open_streams(cleanup)
+        stream = cleanup.enter_context(closing(BorrowedStream(int(self._borrowed))))
+        return stream, stream
 
 
 class BorrowedStream:

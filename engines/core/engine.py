@@ -42,6 +42,11 @@ class Engine(ABC):
     queue_depth: int  # how many runs may be submitted and not yet waited for
     max_batch: int = 1  # how many slots one run may have
 
+    @property
+    def driver_queue(self) -> object:
+        """Engines that have the same one also run each other's submissions in order."""
+        return self
+
     @abstractmethod
     def submit(self, slot: Slot) -> None:
         """Queues a run. The device runs them one at a time, in this order."""

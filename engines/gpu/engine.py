@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from engines.core.engine import Engine, Slot
@@ -16,7 +16,7 @@ from engines.gpu.driver import import_pycuda
 from engines.gpu.manifest import SCORE_COLUMN, BatchManifest, Manifest
 from engines.gpu.network import LoadedNetwork
 from engines.gpu.stations import BatchStation, Launch, SlotRows, SlotStation, Station
-from engines.gpu.streams import Stream
+from engines.gpu.streams import Stream, shared_stream
 
 MOST_SLOT_BYTES = 32 << 20  # of pinned memory, beyond what one full batch and the single runs need
 
@@ -37,10 +37,7 @@ class GpuEngine(Engine):
         self._shared: deque[Station] = deque()  # with batches: taken in turn
         self._on_device = Context(cuda)
         with self._on_device, ExitStack() as cleanup:
-            self._compute = self._open_stream()
-            cleanup.callback(self._compute.close)
-            self._copies = self._open_stream()
-            cleanup.callback(self._copies.close)
+            self._compute, self._copies = self._open_streams(cleanup)
             network = LoadedNetwork(cuda, artifact.folder, manifest, cleanup)
             if BatchManifest.is_in(artifact.folder):
                 self._open_batches(artifact.folder, network, slots, cleanup)
@@ -52,9 +49,13 @@ class GpuEngine(Engine):
             self._cleanup = cleanup.pop_all()
         self._cleanup.callback(self._forget_shortlists)
 
-    def _open_stream(self) -> Stream:
-        """A subclass can put the work on a stream of its own."""
-        return Stream(self._cuda)
+    @property
+    def driver_queue(self) -> object:
+        return self._compute
+
+    def _open_streams(self, cleanup: ExitStack) -> tuple[Stream, Stream]:
+        """For runs and for copies. A thread's engines share the first, so one's run can queue behind another's."""
+        return cleanup.enter_context(shared_stream(self._cuda)), cleanup.enter_context(closing(Stream(self._cuda)))
 
     def _open_batches(self, folder: Path, single: LoadedNetwork, runs: int, cleanup: ExitStack) -> None:
         cuda, manifest = self._cuda, BatchManifest.load(folder)

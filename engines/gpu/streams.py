@@ -1,5 +1,8 @@
 """A CUDA stream, with the copies and events that the engine puts on it."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from engines.gpu.memory import Transfer
@@ -39,3 +42,25 @@ class Stream:
 
     def close(self) -> None:
         self._stream = None
+
+
+class _SharedStream(threading.local):
+    stream: Stream
+    users = 0
+
+
+_shared = _SharedStream()
+
+
+@contextmanager
+def shared_stream(cuda: Any) -> Iterator[Stream]:
+    """One for all of this thread's users. It closes with the last of them."""
+    if not _shared.users:
+        _shared.stream = Stream(cuda)
+    _shared.users += 1
+    try:
+        yield _shared.stream
+    finally:
+        _shared.users -= 1
+        if not _shared.users:
+            _shared.stream.close()

@@ -63,10 +63,10 @@ class DeviceThread:
                     self._shared.end_unrun(item, Skipped(item.job.id))
                     self._shared.wake_a_host()
                     continue
-                # Two engines have separate queues in the driver, which would run them in any order, or at once.
+                # The driver would run two of its queues in any order, or at once.
                 has_room = current is None or (
                     len(self._running) < current.model.engine.queue_depth
-                    and (item is None or item.model.engine is current.model.engine)
+                    and (item is None or item.model.engine.driver_queue is current.model.engine.driver_queue)
                 )
                 if item is not None and has_room and not self._errands:
                     self._running.append(self._form_run(item, current))

@@ -173,9 +173,22 @@ def test_engines_of_one_thread_close_in_any_order(detector, gpu):
         second.submit(second.slots[0])
 
 
+def test_engines_of_one_thread_run_in_the_order_of_submission(detector):
+    with GpuEngine(detector) as first, GpuEngine(detector) as second:
+        assert first.driver_queue is second.driver_queue
+        expected = load(detector, first.slots[0], seed=3)
+        first.submit(first.slots[0])
+        assert_runs(detector, second)
+        before = first._own[first.slots[0]].done._resource
+        assert before.stream.completed >= before.position  # with no wait of its own
+        first.wait(first.slots[0])
+        assert_whole_heads(detector, first.slots[0], expected)
+
+
 def test_an_engine_lives_in_any_one_thread(detector, gpu):
-    with ThreadPoolExecutor(1) as owner:
+    with ThreadPoolExecutor(1) as owner, GpuEngine(detector) as here:
         engine = owner.submit(GpuEngine, detector).result()
+        assert engine.driver_queue is not here.driver_queue
         with pytest.raises(gpu.Misuse, match="outside the thread"):
             engine.submit(engine.slots[0])
         owner.submit(assert_runs, detector, engine).result()

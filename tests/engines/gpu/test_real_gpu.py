@@ -14,16 +14,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from engines.builds.loading import open_parts
+from engines.builds.parts import with_parts
 from engines.builds.planner import make_plan
 from engines.core.errors import DeviceUnavailable
-from engines.core.payloads import EncodedImage, Options
+from engines.core.payloads import EncodedImage, Options, Tensors
 from engines.core.plan import Artifact, BuildConfig, Preprocess
 from engines.cpu.engine import CpuEngine
 from engines.gpu.builder import build_engine
 from engines.gpu.driver import call, import_bindings, import_pycuda
 from engines.gpu.engine import GpuEngine
 from engines.gpu.probe import gpu_identity
+from engines.images.fitting import fit_payload
+from engines.images.inputs import float_input
 from engines.tasks.processor import Processor
+from tests import graphs
 from tests.boxes import match_images
 from tests.engines.gpu import plans
 from tests.engines.gpu.observed import ObservedEngine
@@ -205,6 +210,45 @@ def test_resnets_batches_give_the_classes_of_single_runs(resnet, shared_data):
         found = [compare_classes(alone, run_in_batches(resnet, engine, images, size, Options())) for size in sizes]
     assert [differing for differing, _ in found] == [0] * len(sizes)
     assert max(error for _, error in found) <= 0.02
+
+
+def test_runs_that_are_queued_behind_another_engines_give_the_same_results(yolo, resnet, photos):
+    detector, classifier, options = Processor(yolo), Processor(resnet), Options()
+    with GpuEngine(yolo) as first, GpuEngine(resnet) as second:
+        boxes, classes = run_all(yolo, first, photos), run_all(resnet, second, photos)
+        queued_boxes, queued_classes = {}, {}
+        both = [(detector, first, queued_boxes), (classifier, second, queued_classes)]
+        for name, photo in photos.items():
+            both.reverse()
+            prepared = [processor.prepare(photo) for processor, _, _ in both]
+            for (processor, engine, _), fitted in zip(both, prepared, strict=True):
+                processor.load(fitted, engine.slots[0], options)
+            for _, engine, _ in both:
+                engine.submit(engine.slots[0])
+            for (processor, engine, results), fitted in zip(both, prepared, strict=True):
+                engine.wait(engine.slots[0])
+                results[name] = processor.finish(fitted, engine.slots[0], options)
+    agreement = match_images(boxes, queued_boxes, pixels=1e-3, score=1e-6)
+    assert (agreement.found, agreement.extra, *compare_classes(classes, queued_classes)) == (1, 0, 0, 0)
+
+
+def test_a_dla_models_gpu_segments_compute_their_graphs(build, photos, shared_data):
+    """YOLO26n's two attention blocks, on what photos give them. ONNX Runtime takes the DLA's place."""
+    model = with_parts(
+        build(BuildConfig(path=shared_data / "zoo" / "yolo26n.onnx", unsupported_on="gpu"), "dla"), build
+    )
+    plan, errors = model.plan, []
+    with open_parts(model) as parts:
+        assert len(parts) == 2
+        for photo in list(photos.values())[:8]:
+            known = {plan.model_inputs[0].name: float_input(fit_payload(photo, plan.image), plan.image)}
+            for index, segment in enumerate(plan.segments):
+                inputs = {spec.name: known[spec.name] for spec in segment.inputs}
+                known |= graphs.run(model.folder / plan.graph_file(index), inputs)
+                for name, values in parts[index](Tensors(inputs)).arrays.items() if index in parts else ():
+                    errors.append(np.linalg.norm(values - known[name]) / np.linalg.norm(known[name]))
+    print(f"{len(errors)} outputs, with a relative error of at most {max(errors):.4f}")
+    assert np.max(errors) <= 0.01
 
 
 def test_yolos_batches_give_the_reference_boxes(build, photos, shared_data):

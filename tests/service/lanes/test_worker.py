@@ -34,7 +34,7 @@ def kind_of(news):
 class FakeLane:
     """The processor and the engine. A payload that starts with `slow` stays in the decoder until it is let go."""
 
-    queue_depth = 2
+    queue_depth, driver_queue = 2, "the first"
 
     def __init__(self, decoders, max_batch=1):
         self.max_batch = max_batch
@@ -48,6 +48,8 @@ class FakeLane:
         self.model = LoadedModel(
             None, self, self, [[None] for _ in range(4 * max_batch)], run_s=RUN_S, max_batch=max_batch
         )
+        self.other_engine = Mock(queue_depth=2, driver_queue=self.driver_queue, submit=self.submit, wait=self.wait)
+        models = {"a": self.model, "b": LoadedModel(None, self, self.other_engine, [[None], [None]], run_s=RUN_S)}
         self.watchdog = Mock()
         self._pool = SharedPool()
         self._sockets = ours, theirs = socket.socketpair()
@@ -55,7 +57,7 @@ class FakeLane:
         self.front = Channel(ours)
         self._progress = ProgressReader()
         ways = Channel(theirs), ProgressWriter(self._progress.writing_fd), SharedPayloads(self._pool.fd)
-        worker = Worker({"a": self.model}, *ways, self.watchdog, decoders, lambda: self.now)
+        worker = Worker(models, *ways, self.watchdog, decoders, lambda: self.now)
         self._decoder = MessageDecoder()
         self._thread = threading.Thread(target=worker.run, daemon=True)
         self._thread.start()
@@ -89,7 +91,7 @@ class FakeLane:
         self.now += run
 
     def offer(self, id, name, *more, priority=2, deadline=math.inf, conf=0.25, permitted=False, due=math.inf):
-        """A name with `crop` in it is sent as a pipeline's crop."""
+        """A name with `crop` in it is sent as a pipeline's crop, and one with `other` to the other engine."""
         self.decoding[name], self.may_end[name]  # made here, so that two threads never both make them
         self.offered.append(id)
         buffer = self._pool.acquire(len(name))
@@ -97,9 +99,8 @@ class FakeLane:
         handle = handle_of(EncodedImage(buffer.view), buffer.region_of)
         if "crop" in name:
             handle = crops_of((*handle, 1, 1, "rgb"), [(0, 0, 1, 1)])
-        self.front.send(
-            SubmitJob(id, "a", handle, pack_options(Options(conf)), priority, deadline, False, permitted, due), *more
-        )
+        model, options = "b" if "other" in name else "a", pack_options(Options(conf))
+        self.front.send(SubmitJob(id, model, handle, options, priority, deadline, False, permitted, due), *more)
 
     def run(self, id, name, *runs, **options):
         for run in runs:
@@ -327,6 +328,21 @@ def test_a_job_behind_another_is_announced_before_the_driver_gets_it(lane):
     lane.hear(Done, 2)
     assert lane.story(2) == [PREPARED, QUEUED, STARTED, FINISHED, Done]
     assert lane.hear(STARTED, 2).at == lane.hear(FINISHED, 1).at
+
+
+@pytest.mark.parametrize(("driver_queue", "is_queued"), [("the first", True), ("its own", False)])
+def test_a_job_is_queued_behind_another_engines_only_where_the_driver_keeps_their_order(lane, driver_queue, is_queued):
+    lane.other_engine.driver_queue = driver_queue
+    lane.offer(1, "first")
+    lane.offer(2, "other")
+    lane.offer(3, "sign")  # one decoder takes them in turn
+    lane.hear(PREPARED, 3)
+    lane.front.send(Drop(3), Grant(1), Grant(2))
+    assert lane.is_in_driver.wait(60)
+    assert lane.submitted == (["first", "other"] if is_queued else ["first"])
+    lane.runs.put(RUN_S)
+    lane.runs.put(RUN_S)
+    assert [lane.hear(Done, id).result for id in (1, 2)] == ["first", "other"]
 
 
 def test_one_stall_changes_no_estimate_and_a_lasting_change_does(lane):
