@@ -11,6 +11,7 @@ Tracking is off, so that both sides do the same work.
 """
 
 import asyncio
+import hashlib
 import multiprocessing
 import shutil
 import statistics
@@ -33,6 +34,7 @@ from benchmarks import baseline, camera_script
 from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, own_cpu_seconds, verdict
 from benchmarks.gpu_server import build_with_timings
 from engines.core.devices import Device
+from engines.gpu.probe import gpu_identity
 from service.models.selection import load_config
 from service.telemetry.board import read_board
 from service.telemetry.hardware import describe_hardware
@@ -76,15 +78,19 @@ def write_clips(folder: Path, jpegs: Sequence[bytes]) -> list[Path]:
     return clips
 
 
-def build_for_script(model: Path, timings: Path | None, engine: Path) -> Path:
+def build_for_script(model: Path, timings: Path, home: Path) -> Path:
     """For one input. TensorRT can fail on timings that were merged, so each build has a file of its own."""
     from benchmarks.gpu_engine import build_stock_engine
 
+    key = hashlib.sha256(model.read_bytes() + orjson.dumps(gpu_identity())).hexdigest()[:16]
+    if (engine := home / f"script-{key}.engine").exists():
+        return engine
+    home.mkdir(parents=True, exist_ok=True)
     export = onnx.load(model)
     for value in (*export.graph.input[:1], *export.graph.output):
         value.type.tensor_type.shape.dim[0].dim_value = 1
     onnx.save(export, engine.with_suffix(".onnx"))
-    if timings and timings.exists():
+    if timings.exists():
         shutil.copyfile(timings, engine.with_suffix(".timings"))
     engine.write_bytes(build_stock_engine(engine.with_suffix(".onnx"), engine.with_suffix(".timings")))
     return engine
@@ -183,7 +189,7 @@ def parse_arguments() -> Namespace:
     parser = argument_parser(__doc__)
     parser.add_argument("--resnet", type=Path, required=True, help="the default model's resnet18.onnx")
     parser.add_argument("--timing-cache", type=Path, help="keeps TensorRT's timings, which take minutes")
-    parser.add_argument("--home", type=Path, help="keeps Abreast's builds")
+    parser.add_argument("--home", type=Path, help="keeps the builds")
     parser.add_argument("--minutes", type=float, default=1.5, help="the most for each side's search")
     parser.add_argument("--seconds", type=int, default=8, help="measured for each number of cameras")
     parser.add_argument("--first", type=int, default=TARGET_CAMERAS, help="the number of cameras to begin with")
@@ -199,8 +205,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
         folder, home = Path(name), (arguments.home or Path(name)).resolve()
         builds = [
-            pool.submit(build_for_script, yolo, timings / "yolov5n-stock-fp16.cache", folder / "yolo.engine"),
-            pool.submit(build_for_script, resnet, timings / "resnet18-fp16.cache", folder / "resnet.engine"),
+            pool.submit(build_for_script, yolo, timings / "yolov5n-stock-fp16.cache", home),
+            pool.submit(build_for_script, resnet, timings / "resnet18-fp16.cache", home),
         ]
         (config := folder / "abreast.toml").write_text(
             shapes_table("yolo", "gpu", path=str(yolo))

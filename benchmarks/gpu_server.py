@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks import baseline
@@ -59,7 +60,7 @@ def build_with_timings(build_config: BuildConfig, home: Path, timing_cache: Path
     if timing_cache and timing_cache.exists():
         store.root.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(timing_cache, stored_timings)
-    artifact = build_artifact(build_config, "gpu", store, lambda _: None, board)
+    artifact = build_artifact(build_config, "gpu", store, partial(print, flush=True), board)
     if timing_cache:
         try:
             shutil.copyfile(stored_timings, timing_cache)
