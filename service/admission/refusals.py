@@ -101,21 +101,25 @@ def too_costly(job: Job, victim: Demand, *, crowded: bool, now: float) -> Refusa
     name, other = job.stream.name, _name_of(victim.stream, job)
     same_lane = victim.stream is not job.stream and any(cost.replica.device == job.lane.device for cost in victim.costs)
     reason: Literal["deadline", "bandwidth"] = "deadline" if same_lane else "bandwidth"
+    retry_after_s = max((job.start - now) / 2, job.run.typical_s) if crowded else 1.0
+    how = "keep the device from" if same_lane else "take memory bandwidth from"
+    harm = f"A run of {name} ({_ms(job.run.typical_s)} on {job.lane.device}) would {how} {other}"
+    if victim.is_short_of_queue:
+        message = f"{harm}, whose requests would then fill their queue. Send fewer at once, or raise max_queue."
+        return Refusal(reason, message, retry_after_s)
     if crowded:
         needs = "the device" if same_lane else "the memory bandwidth"
         message = (
             f"This request would take {_needs(job, job.end)}, and {_allowed(job)}. That leaves too little time to "
             f"share {needs} with the coming requests for {other}. Retry shortly, or raise deadline_ms."
         )
-        return Refusal(reason, message, max((job.start - now) / 2, job.run.typical_s))
-    how = "keep the device from" if same_lane else "take memory bandwidth from"
+        return Refusal(reason, message, retry_after_s)
     why = "has higher priority" if victim.priority < job.priority else "would lose more than one request to it"
     remedy = "Give" if victim.stream.name == name else f"Set min_rate on {job.stream.family.model}, or give"
     message = (
-        f"A run of {name} ({_ms(job.run.typical_s)} on {job.lane.device}) would {how} {other}, which has too little "
-        f"time to spare and {why}. {remedy} {other} a longer deadline or fewer requests."
+        f"{harm}, which has too little time to spare and {why}. {remedy} {other} a longer deadline or fewer requests."
     )
-    return Refusal(reason, message, 1.0)
+    return Refusal(reason, message, retry_after_s)
 
 
 def _name_of(victim: RequestStream, job: Job) -> str:

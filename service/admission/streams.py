@@ -88,6 +88,10 @@ class RequestStream:
         """One of the requests that it remembers."""
         return bool(self.times) and self._refused_at >= self.times[0]
 
+    @property
+    def was_ever_refused(self) -> bool:
+        return self._refused_at > -math.inf
+
     def arrive(self, at: float, allowed_s: float, image: ImageKind) -> None:
         self.times.append(max(at, self.times[-1]) if self.times else at)
         self.allowed_s, self.image = allowed_s, image

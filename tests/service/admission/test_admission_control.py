@@ -152,6 +152,18 @@ def test_a_tight_request_among_loose_ones_is_still_protected():
     assert harness.scheduler.snapshot().lanes[1].held
 
 
+def test_a_refusal_for_the_sake_of_a_full_queue_does_not_blame_a_deadline():
+    harness = Harness(model("short", "gpu", 1, deadline=60_000), model("long", "gpu", 20, deadline=60_000), max_queue=8)
+    for _ in range(48):
+        harness.wait(0.5)
+        harness.offer("short")
+    for id in range(1, harness.last_id + 1):
+        harness.scheduler.cancel(id)
+    answers = [harness.offer("long") for _ in range(4)]
+    assert "whose requests would then fill their queue" in answers[-1].message
+    assert "max_queue" in answers[-1].message and "deadline" not in answers[-1].message
+
+
 def test_clients_that_fill_a_device_but_lose_nothing_shut_no_equal_out():
     harness = Harness(model("short", "dla:0", 1, slowdown=1.5), model("long", "gpu", 100), max_queue=256)
     for index in range(300):

@@ -1,11 +1,13 @@
 """The scheduler's promises over thousands of simulated requests."""
 
+import random
 from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from service.admission.interface import SchedulerSettings
+from service.tools.simulator.simulation import Simulation
 from service.tools.simulator.world import Arrivals, Change
 from tests.service.admission import harness
 from tests.service.admission.harness import model
@@ -38,6 +40,32 @@ def test_a_flood_does_not_crowd_out_a_modest_equal(deadline):
     flood, modest = outcomes(models, {"flood": 600, "modest": 50})
     assert modest.on_time_share >= 0.95
     assert flood.goodput_per_s >= 135
+
+
+@pytest.mark.parametrize("deadline", [5000, 60_000])
+def test_patient_clients_that_wait_for_their_replies_are_never_refused(deadline):
+    models = [model("short", "gpu", 0.5, deadline=deadline), model("long", "gpu", 10, deadline=deadline)]
+    world = harness.world(models, {"short": 0, "long": 0}, seconds=1, settings=LIVE)
+    simulation, chance = Simulation(world), random.Random(1)
+
+    def send(route):
+        if simulation.now < world.seconds:  # uploads take time, so requests are not offered in the order of arrival
+            simulation.offer(route, simulation.now - chance.uniform(0, 0.002), on_end=lambda _: send_later(route))
+
+    def send_later(route):
+        simulation.at(simulation.now + chance.uniform(0, 0.002), send, route)
+
+    for route in 64 * [*world.routes.values()]:
+        send_later(route)
+    for each in simulation.run().models.values():
+        assert each.on_time == each.offered > 64
+
+
+def test_a_patient_stream_that_has_filled_its_queue_is_protected_from_then_on():
+    high = model("high", "dla:0", 2, deadline=60_000, priority=1, slowdown=1.5)
+    rates = {"high": 450, "low": 500}
+    frames, _ = outcomes([high, model("low", "gpu", 2)], rates, seconds=5, settings=replace(LIVE, max_queue=32))
+    assert frames.on_time_share >= 0.97
 
 
 def test_a_flood_on_the_same_lane_leaves_room_for_random_arrivals_of_higher_priority():
