@@ -42,7 +42,7 @@ class Demand:
         self.interval_s = self.run_s / capacity  # between its replies, at full speed
         self.lead_s = typical.ready  # a request is known this long before it needs the device
         spare_s, full_queue_s = typical.deadline - typical.typical_end, (state.settings.max_queue - 1) * self.run_s
-        # Clients that wait for their replies never fill a queue, however long its jobs are delayed.
+        # Clients that wait for their replies may never fill the queue, however long its jobs are delayed.
         self.is_short_of_queue = stream.was_ever_refused and full_queue_s < spare_s
         self.slack_s = max(1e-6, full_queue_s if self.is_short_of_queue else spare_s)
         self.margin_s = 3 * math.sqrt(typical.run.variance + typical.ready_variance)
