@@ -1,6 +1,7 @@
 """A CUDA stream, with the copies and events that the engine puts on it."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -44,23 +45,20 @@ class Stream:
         self._stream = None
 
 
-class _SharedStream(threading.local):
-    stream: Stream
-    users = 0
-
-
-_shared = _SharedStream()
+_shared: dict[tuple[Any, int], Stream] = {}  # by driver and thread
+_users: Counter[Stream] = Counter()
 
 
 @contextmanager
 def shared_stream(cuda: Any) -> Iterator[Stream]:
     """One for all of this thread's users. It closes with the last of them."""
-    if not _shared.users:
-        _shared.stream = Stream(cuda)
-    _shared.users += 1
+    key = cuda, threading.get_ident()
+    stream = _shared.get(key) or _shared.setdefault(key, Stream(cuda))
+    _users[stream] += 1
     try:
-        yield _shared.stream
+        yield stream
     finally:
-        _shared.users -= 1
-        if not _shared.users:
-            _shared.stream.close()
+        _users[stream] -= 1
+        if not _users[stream]:
+            del _shared[key], _users[stream]
+            stream.close()

@@ -218,6 +218,16 @@ def test_a_cuda_error_is_a_fault_from_then_on(detector, monkeypatch):
                 engine.run(engine.slots[0])
 
 
+def test_a_failed_engines_stream_is_not_shared_with_another_driver(detector, standins, monkeypatch):
+    monkeypatch.setenv("STANDIN_GPU_FAULT", "error:2")
+    with GpuEngine(detector) as failed, pytest.raises(DeviceFault):
+        assert_runs(detector, failed)
+    monkeypatch.delenv("STANDIN_GPU_FAULT")
+    standins()
+    with GpuEngine(detector) as engine:
+        assert_runs(detector, engine)
+
+
 def test_a_cuda_error_while_opening_is_a_fault(detector, monkeypatch):
     monkeypatch.setenv("STANDIN_GPU_FAULT", "error:2")
     with pytest.raises(DeviceFault, match="ILLEGAL_ADDRESS"):
