@@ -11,7 +11,6 @@ Tracking is off, so that both sides do the same work.
 """
 
 import asyncio
-import hashlib
 import multiprocessing
 import shutil
 import statistics
@@ -33,6 +32,7 @@ import orjson
 from benchmarks import baseline, camera_script
 from benchmarks.common import argument_parser, coco_images, cpu_seconds, machine, own_cpu_seconds, verdict
 from benchmarks.gpu_server import build_with_timings
+from engines.builds.store import file_digest, key_digest
 from engines.core.devices import Device
 from engines.gpu.probe import gpu_identity
 from service.models.selection import load_config
@@ -82,7 +82,7 @@ def build_for_script(model: Path, timings: Path, home: Path) -> Path:
     """For one input. TensorRT can fail on timings that were merged, so each build has a file of its own."""
     from benchmarks.gpu_engine import build_stock_engine
 
-    key = hashlib.sha256(model.read_bytes() + orjson.dumps(gpu_identity())).hexdigest()[:16]
+    key = key_digest({"model": file_digest(model), **gpu_identity()})
     if (engine := home / f"script-{key}.engine").exists():
         return engine
     home.mkdir(parents=True, exist_ok=True)
