@@ -28,10 +28,10 @@ from engines.gpu.probe import gpu_identity
 from engines.images.fitting import fit_payload
 from engines.images.inputs import float_input
 from engines.tasks.processor import Processor
-from tests import graphs
 from tests.boxes import match_images
 from tests.engines.gpu import plans
 from tests.engines.gpu.observed import ObservedEngine
+from tests.engines.graph.plans import run_segments
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(3600)]
 
@@ -241,11 +241,11 @@ def test_a_dla_models_gpu_segments_compute_their_graphs(build, photos, shared_da
     with open_parts(model) as parts:
         assert len(parts) == 2
         for photo in list(photos.values())[:8]:
-            known = {plan.model_inputs[0].name: float_input(fit_payload(photo, plan.image), plan.image)}
-            for index, segment in enumerate(plan.segments):
-                inputs = {spec.name: known[spec.name] for spec in segment.inputs}
-                known |= graphs.run(model.folder / plan.graph_file(index), inputs)
-                for name, values in parts[index](Tensors(inputs)).arrays.items() if index in parts else ():
+            feeds = {plan.model_inputs[0].name: float_input(fit_payload(photo, plan.image), plan.image)}
+            known = run_segments(plan, model.folder, feeds)
+            for index, part in parts.items():
+                inputs = Tensors({spec.name: known[spec.name] for spec in plan.segments[index].inputs})
+                for name, values in part(inputs).arrays.items():
                     errors.append(np.linalg.norm(values - known[name]) / np.linalg.norm(known[name]))
     print(f"{len(errors)} outputs, with a relative error of at most {max(errors):.4f}")
     assert np.max(errors) <= 0.01

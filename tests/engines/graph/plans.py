@@ -21,7 +21,8 @@ def noise(plan, seed=1):
 
 def run_plan(plan, folder, feeds):
     if plan.segments:
-        return _run_segments(plan, folder, feeds)
+        known = run_segments(plan, folder, feeds)
+        return {spec.name: known[spec.name] for spec in plan.results}
     values = run(folder / DEVICE_GRAPH_FILE, feeds)
     assert {name: value.shape for name, value in values.items()} == {spec.name: spec.shape for spec in plan.outputs}
     if plan.tail_inputs:
@@ -30,13 +31,14 @@ def run_plan(plan, folder, feeds):
     return values
 
 
-def _run_segments(plan, folder, feeds):
+def run_segments(plan, folder, feeds):
+    """Every segment's inputs and outputs."""
     known = dict(feeds)
     for index, segment in enumerate(plan.segments):
         values = run(folder / plan.graph_file(index), {spec.name: known[spec.name] for spec in segment.inputs})
         assert {name: value.shape for name, value in values.items()} == {s.name: s.shape for s in segment.outputs}
         known |= values
-    return {spec.name: known[spec.name] for spec in plan.results}
+    return known
 
 
 def assert_exact(path, plan, folder):
